@@ -1,4 +1,4 @@
-//! One record for each agent, team, provider and the organisation.
+//! One record for each agent, team, provider and tool, each agent's use of a tool, and the org.
 
 use crate::estimate::Tariff;
 use crate::{AccountId, Half, LimitId, Nanos, Word};
@@ -11,6 +11,7 @@ pub const MAX_NAME: usize = 128;
 #[derive(Debug, Default)]
 #[repr(C)]
 pub struct Account {
+    /// A [`Pause`].
     pub paused: Half,
     pub dry_run: Half,
     /// The longest that a packet is held, in nanoseconds.
@@ -24,7 +25,8 @@ pub struct Account {
     /// Limit ids. An id keeps its place across reloads, so a running hook never skips one.
     pub applied: [Half; MAX_APPLIED],
     mode: Half,
-    _padding: u32,
+    /// Zero if egress is open. Otherwise it changes whenever the allowlist does.
+    pub fence: Half,
     counters: [Word; 32],
     /// When a counter last changed.
     pub last_active: Word,
@@ -36,7 +38,11 @@ pub struct Account {
     pub name: [Word; MAX_NAME / 8],
     /// What is set aside for metered calls under way: input tokens, output tokens and dollars.
     pub held: [Word; 3],
-    _spare: [[u64; 15]; 3],
+    /// Entries that it has in the maps that agents can fill: addresses learned, and guarded flows.
+    pub learned: Word,
+    pub conduits: Word,
+    _spare: [u64; 32],
+    _more_spare: [u64; 11],
 }
 
 impl Account {
@@ -46,12 +52,23 @@ impl Account {
             1 => Mode::Metered,
             2 => Mode::MeteredOrKernel,
             3 => Mode::Gateway,
+            4 => Mode::Tool,
             _ => Mode::Kernel,
         }
     }
 
     pub fn set_mode(&self, mode: Mode) {
         self.mode.set(mode as u32);
+    }
+
+    #[inline(always)]
+    pub fn is_enforced(&self) -> bool {
+        self.dry_run.get() == 0
+    }
+
+    #[inline(always)]
+    pub fn is_isolated(&self) -> bool {
+        self.paused.get() == Pause::Isolated as u32 && self.is_enforced()
     }
 
     #[inline(always)]
@@ -84,8 +101,50 @@ impl Account {
         cause.set(refusal.cause.code());
     }
 
+    /// Counts a refusal that no wait would lift.
+    #[inline(always)]
+    pub fn turn_away(&self, counter: Counter, cause: Cause, now: Nanos) {
+        self.note_refusal(Refusal { cause, at: now, until: now });
+        self.last_active.set(now.0);
+        self.counter(counter).add(1);
+    }
+
+    /// Counts traffic that no quota could admit. Returns false in a dry run, which lets it by.
+    #[inline(always)]
+    pub(crate) fn refuse_outright(&self, cause: Cause, now: Nanos) -> bool {
+        let is_enforced = self.is_enforced();
+        if is_enforced {
+            self.turn_away(Counter::ConnectionsRefused, cause, now);
+        } else {
+            self.turn_away(Counter::ConnectionsWouldRefuse, cause, now);
+        }
+        is_enforced
+    }
+
     pub fn forget_refusal(&self) {
         self.refusal[0].set(0);
+    }
+}
+
+/// The ledger stores these numbers too.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Pause {
+    #[default]
+    Running,
+    /// No traffic to providers or tools.
+    Paused,
+    /// And no frame at all on an interface of its own.
+    Isolated,
+}
+
+impl Pause {
+    pub fn asked_for(paused: bool, isolate: bool) -> Self {
+        Self::from_code(u32::from(paused) + u32::from(paused & isolate))
+    }
+
+    pub fn from_code(code: u32) -> Self {
+        *[Self::Running, Self::Paused].get(code as usize).unwrap_or(&Self::Isolated)
     }
 }
 
@@ -99,8 +158,10 @@ pub enum Mode {
     Metered,
     /// The daemon, and while it is down the kernel.
     MeteredOrKernel,
-    /// Nobody: the cgroup is a provider's own, whose callers have paid already.
+    /// Nobody: the cgroup is a provider's own or a sidecar's, whose callers have paid already.
     Gateway,
+    /// The account is a tool's. Its callers pay from their purses, not from their own accounts.
+    Tool,
 }
 
 impl Mode {
@@ -210,7 +271,7 @@ pub struct Refusal {
 pub enum Cause {
     Limit(LimitId),
     UnreadableHello,
-    /// UDP, or a raw socket, towards a provider.
+    /// UDP towards a provider, TCP from a raw socket, or a frame that is not whole IP.
     NotTcp,
     /// A metered agent's connection that found no daemon to go to.
     DaemonDown,
@@ -225,6 +286,14 @@ pub enum Cause {
     Holds(LimitId),
     /// The client turned down the enforcer's certificate.
     Untrusted,
+    /// The destination is not on the agent's allowlist.
+    NotAllowed,
+    /// A metered agent's connection that only the interface guard saw, which cannot steer.
+    NoSocket,
+    /// The agent has used up its share of a map.
+    Crowded,
+    /// Under an allowlist, a packet that could pass for a resolver's answer.
+    CouldForge,
 }
 
 impl Cause {
@@ -242,6 +311,10 @@ impl Cause {
             Self::Untrusted => (7, 0),
             Self::Holds(id) => (8, id.0),
             Self::BadRequest => (9, 0),
+            Self::NotAllowed => (10, 0),
+            Self::NoSocket => (11, 0),
+            Self::Crowded => (12, 0),
+            Self::CouldForge => (13, 0),
         };
         kind << 32 | u64::from(id)
     }
@@ -258,6 +331,10 @@ impl Cause {
             (7, _) => Self::Untrusted,
             (8, id) => Self::Holds(LimitId(id)),
             (9, _) => Self::BadRequest,
+            (10, _) => Self::NotAllowed,
+            (11, _) => Self::NoSocket,
+            (12, _) => Self::Crowded,
+            (13, _) => Self::CouldForge,
             _ => return None,
         })
     }

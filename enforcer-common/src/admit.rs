@@ -2,9 +2,11 @@
 
 use core::ops::ControlFlow::Continue;
 
-use crate::account::{Account, Cause, Counter, MAX_APPLIED, Refusal};
+use crate::account::{Account, Cause, Counter, MAX_APPLIED, Mode, Refusal};
+use crate::host::account;
+use crate::layout::Purse;
 use crate::limit::{Ask, Limit, Shape};
-use crate::{LimitId, Maps, Meter, Nanos};
+use crate::{AccountId, Fault, LimitId, Maps, Meter, Nanos};
 
 /// What a connect or a packet would add to the meters.
 #[derive(Clone, Copy, Debug, Default)]
@@ -82,7 +84,19 @@ pub(crate) struct Parties<'a> {
     pub(crate) provider: &'a Account,
 }
 
-impl Parties<'_> {
+impl<'a> Parties<'a> {
+    /// `None` for a tool that the policy no longer has.
+    #[inline(always)]
+    pub(crate) fn of(
+        maps: &'a impl Maps,
+        agent: AccountId,
+        provider: AccountId,
+    ) -> Result<Option<Self>, Fault> {
+        let (purse, provider) = (Purse { agent, tool: provider }, account(maps, provider)?);
+        let payer = if provider.mode() == Mode::Tool { maps.purse(purse) } else { Some(agent) };
+        payer.map(|id| Ok(Self { agent: account(maps, id)?, provider })).transpose()
+    }
+
     #[inline(always)]
     pub(crate) fn count(self, counter: Counter, amount: u64) {
         self.agent.count(counter, amount);

@@ -91,6 +91,18 @@ impl Hello {
     /// Reads what is new in `segment`.
     #[inline(always)]
     pub fn read(&mut self, maps: &impl Maps, wire: &impl Wire, segment: &Segment) -> Outcome {
+        self.read_spelling(maps, wire, segment, |_| ())
+    }
+
+    /// The same, with each byte of the server name given to `spell`.
+    #[inline(always)]
+    pub(crate) fn read_spelling(
+        &mut self,
+        maps: &impl Maps,
+        wire: &impl Wire,
+        segment: &Segment,
+        mut spell: impl FnMut(u8),
+    ) -> Outcome {
         let names = maps.config().map_or(0, |config| config.names.get());
         let table_changed = self.field == Field::NameByte && self.names != names;
         if table_changed || segment.start.past(self.next) != 0 {
@@ -98,7 +110,7 @@ impl Hello {
         }
         self.names = names;
         let reader = &mut *self;
-        maps.repeat(segment.len, move |_| reader.step(maps, wire, segment));
+        maps.repeat(segment.len, move |_| reader.step(maps, wire, segment, &mut spell));
         self.outcome
     }
 
@@ -125,6 +137,18 @@ impl Hello {
         self.has_letter && !self.has_odd_byte
     }
 
+    /// True also for a name that no host can have, which a lax server might still route by.
+    #[inline(always)]
+    pub(crate) fn claims_a_name(&self) -> bool {
+        self.has_letter | self.has_odd_byte
+    }
+
+    /// The first byte that has not been read.
+    #[inline(always)]
+    pub(crate) fn read_up_to(&self) -> Seq {
+        self.next
+    }
+
     #[inline(always)]
     pub fn offers_h2(&self) -> bool {
         self.offers_h2
@@ -137,7 +161,13 @@ impl Hello {
     }
 
     #[inline(always)]
-    fn step(&mut self, maps: &impl Maps, wire: &impl Wire, segment: &Segment) -> ControlFlow<()> {
+    fn step(
+        &mut self,
+        maps: &impl Maps,
+        wire: &impl Wire,
+        segment: &Segment,
+        spell: &mut impl FnMut(u8),
+    ) -> ControlFlow<()> {
         if self.outcome != Outcome::Reading {
             return Break(());
         }
@@ -163,6 +193,9 @@ impl Hello {
         if self.skip != 0 {
             self.skip -= passed;
         } else {
+            if self.field == Field::NameByte {
+                spell(byte);
+            }
             self.value = self.value << 8 | u32::from(byte);
             self.missing -= 1;
             if self.missing == 0 && self.field_read(maps).is_none() {

@@ -3,10 +3,10 @@
 use core::ops::ControlFlow;
 
 use crate::account::Account;
-use crate::layout::{Config, Dial, Endpoint, Listing, Origin};
+use crate::layout::{Config, Dial, Endpoint, Listing, Origin, Purse};
 use crate::limit::{Limit, Ring};
 use crate::names::NameRow;
-use crate::{AccountId, CgroupId, LimitId, Nanos, NetworkId};
+use crate::{AccountId, CgroupId, LimitId, Nanos, NetworkId, owner};
 
 /// The maps, and the few helpers that go with them.
 pub trait Maps {
@@ -19,6 +19,11 @@ pub trait Maps {
     fn listing(&self, peer: &Endpoint) -> Option<Listing>;
     /// The agent that this very cgroup carries.
     fn agent_of(&self, cgroup: CgroupId) -> Option<AccountId>;
+    /// The account from which an agent pays for a tool.
+    fn purse(&self, purse: Purse) -> Option<AccountId>;
+    /// When a socket of this cgroup last accepted a connection that was meant for another host.
+    fn captured_at(&self, cgroup: CgroupId) -> Option<Nanos>;
+    fn note_capture(&self, cgroup: CgroupId, now: Nanos);
     /// When an unclassified cgroup first asked for a provider; `now` if this is the first time.
     fn first_seen(&self, cgroup: CgroupId, now: Nanos) -> Option<Nanos>;
     /// Whether the policy has connections to `peer` steered or left alone, if it says.
@@ -42,6 +47,11 @@ pub trait Maps {
     }
 }
 
+#[inline(always)]
+pub(crate) fn account(maps: &impl Maps, id: AccountId) -> Result<&Account, Fault> {
+    maps.account(id).filter(|_| id != AccountId::NONE).ok_or(Fault::MissingEntry)
+}
+
 /// The socket under judgement, and its packet if there is one.
 pub trait Wire {
     /// The address that the socket connects to.
@@ -55,6 +65,24 @@ pub trait Wire {
     /// The packet's length from the start of its IP header.
     fn size(&self) -> u32;
     fn read<const N: usize>(&self, offset: u32) -> Option<[u8; N]>;
+
+    /// Whose it is, if anyone has claimed it.
+    #[inline(always)]
+    fn agent(&self, maps: &impl Maps) -> Option<AccountId> {
+        owner::named(maps, |level| self.ancestor(level))
+    }
+
+    /// Whether the packet is on the loopback interface.
+    #[inline(always)]
+    fn is_local(&self) -> bool {
+        false
+    }
+
+    /// Whether a socket of the same cgroup listens at this loopback address.
+    #[inline(always)]
+    fn has_own_listener(&self, _: Endpoint) -> bool {
+        false
+    }
 }
 
 /// A socket in `connect`.

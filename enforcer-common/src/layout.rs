@@ -5,14 +5,16 @@ use core::mem::size_of;
 use core::net::{IpAddr, Ipv6Addr};
 
 use crate::account::Account;
+use crate::fence::{Claim, Passage, Range, Sighting, Spot};
 use crate::flow::Flow;
+use crate::guard::{Conduit, Post, Tuple};
 use crate::limit::{Limit, Ring};
 use crate::names::NameRow;
-use crate::{AccountId, Fault, Half, NetworkId, Word};
+use crate::{AccountId, Fault, Half, Nanos, NetworkId, Word};
 
 pub const VERSION: u32 = 1;
 
-/// Agents, teams and providers together.
+/// Agents, teams, providers, tools and purses together.
 pub const MAX_ACCOUNTS: usize = 16_384;
 pub const MAX_LIMITS: usize = 49_152;
 /// Limits with an id below this have a [`Ring`], so only they can be windows.
@@ -24,6 +26,19 @@ pub const MAX_LISTINGS: usize = 65_536;
 pub const MAX_NETWORKS: usize = 16_384;
 /// Steered connections that the daemon has not yet taken up.
 pub const MAX_DIALS: usize = 16_384;
+/// Names, and ranges, on all allowlists together.
+pub const MAX_RULES: usize = 65_536;
+/// Pairs of a name and an address that DNS has given, in all and for one agent.
+pub const MAX_LEARNED: usize = 131_072;
+pub const AGENTS_LEARNED: u64 = 4096;
+/// Refused destinations that are remembered, with and without a name.
+pub const MAX_STRAYS: usize = 4096;
+pub const MAX_POSTS: usize = 16_384;
+/// Connections that the interface guard follows, in all and for one agent.
+pub const MAX_CONDUITS: usize = 131_072;
+pub const AGENTS_CONDUITS: u64 = 8192;
+/// A cgroup is taken for a sidecar for this long after it last acted as one.
+pub const CAPTURE_LASTS: Nanos = Nanos::from_secs(600);
 /// How deep below the root an agent's own cgroup may lie. Its children may lie deeper.
 pub const MAX_CGROUP_DEPTH: u32 = 32;
 
@@ -39,6 +54,15 @@ const _: () = {
     assert!(size_of::<Origin>() == 32);
     assert!(size_of::<Dial>() == 32);
     assert!(size_of::<Flow>() == 704);
+    assert!(size_of::<Purse>() == 8);
+    assert!(size_of::<Spot>() == 32);
+    assert!(size_of::<Claim>() == 296);
+    assert!(size_of::<Range>() == 24);
+    assert!(size_of::<Sighting>() == 16);
+    assert!(size_of::<Passage>() == 448);
+    assert!(size_of::<Post>() == 8);
+    assert!(size_of::<Tuple>() == 44);
+    assert!(size_of::<Conduit>() == 1216);
 };
 
 /// What holds for every agent.
@@ -65,7 +89,9 @@ pub struct Config {
     pub generation: Half,
     /// The daemon keeps moving this on. Until then it can be waited for.
     pub alive_until: Word,
-    _spare: [u64; 6],
+    /// Until then the daemon is looking up new names, so an unknown address waits to be refused.
+    pub resolving_until: Word,
+    _spare: [u64; 5],
 }
 
 impl Config {
@@ -101,13 +127,13 @@ impl Endpoint {
     }
 
     #[inline(always)]
-    pub fn v4(address: u32, port: u16) -> Self {
+    pub const fn v4(address: u32, port: u16) -> Self {
         Self::v6([0, 0, 0xffff_u32.to_be(), address], port)
     }
 
     #[inline(always)]
-    pub fn v6(address: [u32; 4], port: u16) -> Self {
-        let port = u32::from(port).to_be();
+    pub const fn v6(address: [u32; 4], port: u16) -> Self {
+        let port = (port as u32).to_be();
         Self { port, address }
     }
 
@@ -128,13 +154,19 @@ impl Endpoint {
     }
 
     #[inline(always)]
+    pub(crate) fn has_address_of(&self, other: &Self) -> bool {
+        let ([a, b, c, d], [e, f, g, h]) = (self.address, other.address);
+        (a ^ e) | (b ^ f) | (c ^ g) | (d ^ h) == 0
+    }
+
+    #[inline(always)]
     pub fn is_v4(&self) -> bool {
         let [a, b, c, _] = self.address;
         (a | b == 0) & (c == 0xffff_u32.to_be())
     }
 
     #[inline(always)]
-    pub(crate) fn is_loopback(&self) -> bool {
+    pub fn is_loopback(&self) -> bool {
         let [a, b, c, last] = self.address;
         let last = u32::from_be(last);
         if self.is_v4() { last >> 24 == 127 } else { (a | b | c == 0) & (last == 1) }
@@ -155,6 +187,14 @@ impl Endpoint {
         Ipv6Addr::from_bits(words.fold(0, |bits, word| bits << 32 | u128::from(word)))
             .to_canonical()
     }
+}
+
+/// An agent's use of a tool, which has an account of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(C)]
+pub struct Purse {
+    pub agent: AccountId,
+    pub tool: AccountId,
 }
 
 /// Whose an address is.
@@ -215,13 +255,20 @@ pub struct Dial {
     pub provider: AccountId,
     /// Where the agent meant to go.
     pub peer: Endpoint,
-    pub(crate) route: u32,
+    pub(crate) route: u16,
+    pub(crate) is_by_name: u16,
 }
 
 impl Dial {
+    /// Whether the agent's allowlist has only names for this address, so that each request has to
+    /// be for one of them.
+    pub fn is_by_name(&self) -> bool {
+        self.is_by_name != 0
+    }
+
     pub fn route(&self) -> Route {
         let known = [Route::Other, Route::Provider, Route::Judged];
-        known.into_iter().find(|&route| route as u32 == self.route).unwrap_or(Route::Reading)
+        known.into_iter().find(|&route| route as u16 == self.route).unwrap_or(Route::Reading)
     }
 }
 

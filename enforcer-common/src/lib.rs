@@ -13,13 +13,15 @@
 pub mod account;
 mod admit;
 pub mod estimate;
+pub mod fence;
 pub mod flow;
+pub mod guard;
 pub mod hello;
 mod host;
 pub mod layout;
 pub mod limit;
 pub mod names;
-mod owner;
+pub mod owner;
 pub mod packet;
 mod records;
 mod turns;

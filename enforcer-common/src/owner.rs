@@ -1,19 +1,25 @@
 //! Which agent a socket belongs to.
 
 use crate::layout::{Config, MAX_CGROUP_DEPTH};
-use crate::{AccountId, Fault, Maps, Nanos, Wire};
+use crate::{AccountId, CgroupId, Fault, Maps, Nanos, Wire};
 
-/// The nearest named ancestor of the socket's cgroup.
+/// The nearest named one among a cgroup's ancestors, which `ancestor` gives by their level.
 #[inline(always)]
-pub(crate) fn named(maps: &impl Maps, wire: &impl Wire) -> Option<AccountId> {
+pub fn named(maps: &impl Maps, ancestor: impl Fn(u32) -> Option<CgroupId>) -> Option<AccountId> {
     let mut level = MAX_CGROUP_DEPTH;
     while level > 0 {
-        if let Some(agent) = wire.ancestor(level).and_then(|id| maps.agent_of(id)) {
+        if let Some(agent) = ancestor(level).and_then(|id| maps.agent_of(id)) {
             return Some(agent);
         }
         level -= 1;
     }
     None
+}
+
+/// The same for traffic that is never made to wait.
+#[inline(always)]
+pub(crate) fn at_once(maps: &impl Maps, wire: &impl Wire, config: &Config) -> AccountId {
+    wire.agent(maps).unwrap_or(AccountId(config.unclassified.get()))
 }
 
 /// Who pays for the socket, or `None` while its cgroup may still be waiting for the daemon.
@@ -24,7 +30,7 @@ pub(crate) fn payer(
     config: &Config,
     now: Nanos,
 ) -> Result<Option<AccountId>, Fault> {
-    if let Some(agent) = named(maps, wire) {
+    if let Some(agent) = wire.agent(maps) {
         return Ok(Some(agent));
     }
     let unclassified = AccountId(config.unclassified.get());

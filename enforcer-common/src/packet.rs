@@ -5,6 +5,7 @@ use crate::{Fault, Seq, Wire};
 
 pub(crate) const TCP: u8 = 6;
 pub(crate) const UDP: u8 = 17;
+pub(crate) const IPV6_FRAGMENT: u8 = 44;
 
 /// Hop-by-hop, routing and destination options. A stack sends at most four.
 const IPV6_EXTENSIONS: [u8; 3] = [0, 43, 60];
@@ -14,8 +15,8 @@ const MAX_IPV6_EXTENSIONS: usize = 4;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Transport {
     pub(crate) protocol: u8,
-    offset: u32,
-    is_v4: bool,
+    pub(crate) offset: u32,
+    pub(crate) is_v4: bool,
 }
 
 impl Transport {
@@ -41,12 +42,24 @@ impl Transport {
     /// Where a TCP or UDP packet is going.
     #[inline(always)]
     pub(crate) fn destination(self, wire: &impl Wire) -> Result<Endpoint, Fault> {
-        let port = u16::from_be_bytes(read(wire, self.offset + 2)?);
+        self.endpoint(wire, 1)
+    }
+
+    #[inline(always)]
+    pub(crate) fn source(self, wire: &impl Wire) -> Result<Endpoint, Fault> {
+        self.endpoint(wire, 0)
+    }
+
+    /// In both headers the source comes first, and the destination right after it.
+    #[inline(always)]
+    fn endpoint(self, wire: &impl Wire, which: u32) -> Result<Endpoint, Fault> {
+        let port = u16::from_be_bytes(read(wire, self.offset + 2 * which)?);
         let word = |offset| read(wire, offset).map(u32::from_ne_bytes);
+        let at = 8 + 16 * which;
         Ok(if self.is_v4 {
-            Endpoint::v4(word(16)?, port)
+            Endpoint::v4(word(12 + 4 * which)?, port)
         } else {
-            Endpoint::v6([word(24)?, word(28)?, word(32)?, word(36)?], port)
+            Endpoint::v6([word(at)?, word(at + 4)?, word(at + 8)?, word(at + 12)?], port)
         })
     }
 }
@@ -62,9 +75,21 @@ pub struct Segment {
     pub offset: u32,
     pub ack: Seq,
     pub syn: bool,
+    /// All of TCP's flags.
+    pub flags: u8,
 }
 
 impl Segment {
+    pub const FIN: u8 = 0x01;
+    pub const SYN: u8 = 0x02;
+    pub const RST: u8 = 0x04;
+    pub const ACK: u8 = 0x10;
+
+    #[inline(always)]
+    pub fn has(&self, flag: u8) -> bool {
+        self.flags & flag != 0
+    }
+
     #[inline(always)]
     pub(crate) fn parse(wire: &impl Wire) -> Result<Self, Fault> {
         let transport = Transport::find(wire)?;
@@ -73,18 +98,19 @@ impl Segment {
         }
         let [s0, s1, s2, s3, a0, a1, a2, a3, words, flags] = read(wire, transport.offset + 4)?;
         let offset = transport.offset + u32::from(words >> 4) * 4;
-        let syn = flags & 0x02 != 0;
+        let syn = flags & Self::SYN != 0;
         Ok(Self {
             start: Seq(u32::from_be_bytes([s0, s1, s2, s3])).plus(syn.into()),
             len: wire.size().saturating_sub(offset),
             offset,
             ack: Seq(u32::from_be_bytes([a0, a1, a2, a3])),
             syn,
+            flags,
         })
     }
 
     #[inline(always)]
-    pub(crate) fn end(&self) -> Seq {
+    pub fn end(&self) -> Seq {
         self.start.plus(self.len)
     }
 
@@ -97,6 +123,6 @@ impl Segment {
 }
 
 #[inline(always)]
-fn read<const N: usize>(wire: &impl Wire, offset: u32) -> Result<[u8; N], Fault> {
+pub(crate) fn read<const N: usize>(wire: &impl Wire, offset: u32) -> Result<[u8; N], Fault> {
     wire.read(offset).ok_or(Fault::BadHeader)
 }

@@ -98,6 +98,17 @@ pub struct CgroupId(pub u64);
 #[repr(transparent)]
 pub struct NetworkId(pub u64);
 
+impl NetworkId {
+    /// For what holds in every network. No namespace has this cookie.
+    pub const EVERY: Self = Self(u64::MAX);
+
+    /// Stands for the network behind a guarded interface, whose cookie a packet does not show.
+    #[inline(always)]
+    pub(crate) fn behind(interface: u32) -> Self {
+        Self(1 << 63 | u64::from(interface))
+    }
+}
+
 /// What a limit counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[repr(u8)]

@@ -1,4 +1,5 @@
-//! The hooks. Each reads its context, asks `enforcer-common` for a verdict, and acts on it.
+//! The hooks. Each reads its context, asks `enforcer-common` for a verdict, and acts on it. Those
+//! in this file are on every agent; those of `fence` and `guard` are loaded where they are needed.
 //!
 //! `cargo xtask ebpf` builds this crate. For any other target it is empty.
 
@@ -6,7 +7,10 @@
 #![no_std]
 #![expect(unsafe_code, reason = "contexts, maps and helpers are the kernel's raw interface")]
 
+mod fence;
+mod guard;
 mod maps;
+mod reset;
 mod wire;
 
 use aya_ebpf::helpers::generated::{bpf_ktime_get_boot_ns, bpf_set_retval};
@@ -14,7 +18,7 @@ use aya_ebpf::macros::{cgroup_skb, cgroup_sock_addr};
 use aya_ebpf::programs::{SkBuffContext, SockAddrContext};
 use aya_log_ebpf::debug;
 use enforcer_common::flow::{self, Connect, Destination, Flow, Verdict};
-use enforcer_common::{Fault, Nanos, SocketState, Wire as _};
+use enforcer_common::{AccountId, Fault, Nanos, SocketState, Wire as _};
 
 use crate::maps::Kernel;
 use crate::wire::{Connecting, Family, Packet};
@@ -28,12 +32,12 @@ const ECONNREFUSED: i32 = 111;
 
 #[cgroup_sock_addr(connect4)]
 fn enforcer_conn4(ctx: SockAddrContext) -> i32 {
-    connect(&ctx, Family::V4)
+    connect(&ctx, Family::V4, judge_connect(&ctx, Family::V4))
 }
 
 #[cgroup_sock_addr(connect6)]
 fn enforcer_conn6(ctx: SockAddrContext) -> i32 {
-    connect(&ctx, Family::V6)
+    connect(&ctx, Family::V6, judge_connect(&ctx, Family::V6))
 }
 
 #[cgroup_sock_addr(getpeername4)]
@@ -48,12 +52,7 @@ fn enforcer_peer6(ctx: SockAddrContext) -> i32 {
 
 #[cgroup_skb(egress)]
 fn enforcer_out(ctx: SkBuffContext) -> i32 {
-    match judge_egress(&ctx) {
-        Ok(Verdict::Pass) => KEEP,
-        Ok(Verdict::Hold) => DROP,
-        Ok(Verdict::Refuse) => DROP_CONGESTED,
-        Err(fault) => fail(fault),
-    }
+    send(judge_egress(&ctx))
 }
 
 #[cgroup_skb(ingress)]
@@ -66,8 +65,24 @@ fn enforcer_in(ctx: SkBuffContext) -> i32 {
 }
 
 #[inline(always)]
-fn connect(ctx: &SockAddrContext, family: Family) -> i32 {
-    match judge_connect(ctx, family) {
+fn send(verdict: Result<Verdict, Fault>) -> i32 {
+    match verdict {
+        Ok(Verdict::Pass) => KEEP,
+        Ok(Verdict::Hold) => DROP,
+        Ok(Verdict::Refuse) => DROP_CONGESTED,
+        Err(fault) => fail(fault),
+    }
+}
+
+/// A plain drop fails the send with EPERM.
+#[inline(always)]
+fn of_datagram(verdict: Verdict) -> Verdict {
+    if verdict == Verdict::Pass { Verdict::Pass } else { Verdict::Hold }
+}
+
+#[inline(always)]
+fn connect(ctx: &SockAddrContext, family: Family, verdict: Result<Connect, Fault>) -> i32 {
+    match verdict {
         Ok(Connect::Pass) => KEEP,
         Ok(Connect::Steer(listener)) => {
             family.write(ctx, listener);
@@ -110,13 +125,11 @@ fn judge_egress(ctx: &SkBuffContext) -> Result<Verdict, Fault> {
         return Ok(Verdict::Pass);
     };
     if !packet.is_from_tcp_socket() {
-        // A plain drop fails the send with EPERM.
-        let passes = flow::datagram(&Kernel, &packet, now)? == Verdict::Pass;
-        return Ok(if passes { Verdict::Pass } else { Verdict::Hold });
+        return flow::datagram(&Kernel, &packet, now).map(of_datagram);
     }
     let flow = packet.flow(true).ok_or(Fault::NoMemory)?;
     let verdict = flow.egress(&Kernel, &packet, now)?;
-    Ok(ask_to_end(verdict, flow, &packet))
+    Ok(ask_to_end(verdict, flow.agent(), flow, &packet))
 }
 
 #[inline(always)]
@@ -130,14 +143,14 @@ fn judge_ingress(ctx: &SkBuffContext) -> Result<Verdict, Fault> {
         return Ok(Verdict::Pass);
     };
     let verdict = flow.ingress(&Kernel, &packet, now)?;
-    Ok(ask_to_end(verdict, flow, &packet))
+    Ok(ask_to_end(verdict, flow.agent(), flow, &packet))
 }
 
 /// A packet hook can only drop, so the daemon ends a refused connection and the client fails fast.
 #[inline(always)]
-fn ask_to_end(verdict: Verdict, flow: &mut Flow, packet: &Packet) -> Verdict {
+fn ask_to_end(verdict: Verdict, agent: AccountId, flow: &mut Flow, packet: &Packet) -> Verdict {
     if verdict == Verdict::Refuse && flow.should_remind(now()) {
-        Kernel.tell_daemon(|event| packet.describe(flow.agent(), event));
+        Kernel.tell_daemon(|event| packet.describe(agent, event));
     }
     verdict
 }

@@ -17,14 +17,14 @@ use enforcer_common::account::Account;
 use enforcer_common::flow::Flow;
 use enforcer_common::layout::{
     Config, Dial, Endpoint, Event, Listing, MAX_ACCOUNTS, MAX_CGROUPS, MAX_DIALS, MAX_LIMITS,
-    MAX_LISTINGS, MAX_NETWORKS, MAX_WINDOWS, Origin,
+    MAX_LISTINGS, MAX_NETWORKS, MAX_WINDOWS, Origin, Purse,
 };
 use enforcer_common::limit::{Limit, Ring};
 use enforcer_common::names::{MAX_STATES, NameRow};
 use enforcer_common::{AccountId, CgroupId, Fault, LimitId, Maps, Nanos, NetworkId};
 
 const MMAPABLE: usize = BPF_F_MMAPABLE as usize;
-const NO_PREALLOC: usize = BPF_F_NO_PREALLOC as usize;
+pub(crate) const NO_PREALLOC: usize = BPF_F_NO_PREALLOC as usize;
 
 #[btf_map]
 static CONFIG: Array<Config, 1, MMAPABLE> = Array::new();
@@ -52,28 +52,53 @@ static NETWORKS: HashMap<NetworkId, u32, MAX_NETWORKS, NO_PREALLOC> = HashMap::n
 #[btf_map]
 static DIALS: LruHashMap<Origin, Dial, MAX_DIALS> = LruHashMap::new();
 #[btf_map]
+static PURSES: HashMap<Purse, AccountId, MAX_ACCOUNTS, NO_PREALLOC> = HashMap::new();
+#[btf_map]
+static CAPTURES: LruHashMap<CgroupId, Nanos, 4096> = LruHashMap::new();
+#[btf_map]
 static EVENTS: RingBuf<Event, { 256 * 1024 }> = RingBuf::new();
 #[btf_map]
-static FLOWS: FlowStorage = FlowStorage {
-    r#type: ptr::null(),
-    key: ptr::null(),
-    value: ptr::null(),
-    max_entries: ptr::null(),
-    map_flags: ptr::null(),
-};
+static FLOWS: Storage<Flow> = Storage::new();
 
 /// Socket storage with `BPF_F_CLONE`, which aya's own definition cannot ask for.
 #[repr(C)]
-struct FlowStorage {
+pub(crate) struct Storage<T> {
     r#type: *const [i32; BPF_MAP_TYPE_SK_STORAGE as usize],
     key: *const i32,
-    value: *const Flow,
+    value: *const T,
     max_entries: *const [i32; 0],
     map_flags: *const [i32; NO_PREALLOC | BPF_F_CLONE as usize],
 }
 
 // SAFETY: the pointers only carry types into BTF, and are never read.
-unsafe impl Sync for FlowStorage {}
+unsafe impl<T> Sync for Storage<T> {}
+
+impl<T> Storage<T> {
+    pub(crate) const fn new() -> Self {
+        Self {
+            r#type: ptr::null(),
+            key: ptr::null(),
+            value: ptr::null(),
+            max_entries: ptr::null(),
+            map_flags: ptr::null(),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`flow_of`], and all zeros must be a valid `T`.
+    #[inline(always)]
+    pub(crate) unsafe fn of<'a>(&self, socket: *mut bpf_sock, create: bool) -> Option<&'a mut T> {
+        let map = ptr::from_ref(self).cast_mut().cast();
+        let flags = if create { BPF_SK_STORAGE_GET_F_CREATE } else { 0 };
+        // SAFETY: the caller vouches for the socket, and new storage is zeroed.
+        unsafe {
+            bpf_sk_storage_get(map, socket.cast(), ptr::null_mut(), flags.into())
+                .cast::<T>()
+                .as_mut()
+        }
+    }
+}
 
 /// The state of `socket`, made on demand if `create`.
 ///
@@ -84,15 +109,9 @@ unsafe impl Sync for FlowStorage {}
 /// that both write are single words, for which either hook's value is right.
 #[inline(always)]
 pub(crate) unsafe fn flow_of<'a>(socket: *mut bpf_sock, create: bool) -> Option<&'a mut Flow> {
-    let map = ptr::from_ref(&FLOWS).cast_mut().cast();
-    let flags = if create { BPF_SK_STORAGE_GET_F_CREATE } else { 0 };
-    // SAFETY: new storage is zeroed, which is a valid `Flow`. So is `Flow::DAEMONS`, the only
-    // value that does not come from these hooks.
-    unsafe {
-        bpf_sk_storage_get(map, socket.cast(), ptr::null_mut(), flags.into())
-            .cast::<Flow>()
-            .as_mut()
-    }
+    // SAFETY: all zeros is a valid `Flow`. So is `Flow::DAEMONS`, the only value that does not
+    // come from these hooks.
+    unsafe { FLOWS.of(socket, create) }
 }
 
 pub(crate) struct Kernel;
@@ -150,6 +169,23 @@ impl Maps for Kernel {
     fn agent_of(&self, cgroup: CgroupId) -> Option<AccountId> {
         // SAFETY: the value is copied at once, and the kernel frees none while a hook runs.
         unsafe { CGROUPS.get(cgroup).copied() }
+    }
+
+    #[inline(always)]
+    fn purse(&self, purse: Purse) -> Option<AccountId> {
+        // SAFETY: as in `agent_of`.
+        unsafe { PURSES.get(purse).copied() }
+    }
+
+    #[inline(always)]
+    fn captured_at(&self, cgroup: CgroupId) -> Option<Nanos> {
+        // SAFETY: as in `agent_of`.
+        unsafe { CAPTURES.get(cgroup).copied() }
+    }
+
+    #[inline(always)]
+    fn note_capture(&self, cgroup: CgroupId, now: Nanos) {
+        let _ = CAPTURES.insert(cgroup, now, 0);
     }
 
     #[inline(always)]

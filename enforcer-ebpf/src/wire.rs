@@ -1,5 +1,6 @@
 //! The hooks' contexts as `enforcer-common` sees them.
 
+use core::ffi::c_void;
 use core::mem::MaybeUninit;
 
 use aya_ebpf::bindings::{
@@ -8,18 +9,22 @@ use aya_ebpf::bindings::{
 };
 use aya_ebpf::helpers::generated::{
     bpf_get_current_ancestor_cgroup_id, bpf_get_current_cgroup_id, bpf_get_netns_cookie,
-    bpf_get_socket_cookie, bpf_sk_fullsock, bpf_sk_lookup_tcp, bpf_sk_release,
+    bpf_get_socket_cookie, bpf_sk_cgroup_id, bpf_sk_fullsock, bpf_sk_lookup_tcp, bpf_sk_release,
     bpf_skb_ancestor_cgroup_id, bpf_skb_cgroup_id, bpf_skb_load_bytes,
 };
 use aya_ebpf::programs::{SkBuffContext, SockAddrContext};
+use enforcer_common::fence::Passage;
 use enforcer_common::flow::Flow;
 use enforcer_common::layout::{Endpoint, Event};
 use enforcer_common::{AccountId, CgroupId, Dialler, Listener, NetworkId, SocketState, Wire};
 
+use crate::fence::passage_of;
 use crate::maps::flow_of;
 
-const AF_INET: u32 = 2;
+pub(crate) const AF_INET: u32 = 2;
 const SOCK_STREAM: u32 = 1;
+pub(crate) const SOCK_DGRAM: u32 = 2;
+const LOOPBACK_INTERFACE: u32 = 1;
 const IPPROTO_TCP: u32 = 6;
 const CURRENT_NETWORK: u64 = u64::MAX;
 
@@ -31,6 +36,8 @@ macro_rules! field {
         unsafe { (&raw const (*$pointer).$($field)+).read_volatile() }
     };
 }
+
+pub(crate) use field;
 
 /// The same for the four words of an IPv6 address.
 macro_rules! address {
@@ -83,9 +90,8 @@ impl Family {
 /// The state of the socket that an address hook runs for.
 #[inline(always)]
 pub(crate) fn flow_behind<'a>(ctx: &SockAddrContext, create: bool) -> Option<&'a mut Flow> {
-    let socket = field!(ctx.sock_addr, __bindgen_anon_1.sk);
     // SAFETY: this is the hook's own socket, and the hook drops the flow before it returns.
-    unsafe { flow_of(socket, create) }
+    unsafe { flow_of(socket_of(ctx.sock_addr), create) }
 }
 
 /// A TCP socket in `connect`.
@@ -100,22 +106,55 @@ impl Connecting {
         (field!(ctx.sock_addr, type_) == SOCK_STREAM).then_some(Self { ctx: ctx.sock_addr, peer })
     }
 
-    /// `tuple` is a `bpf_sock_tuple`: the source address, the destination address, the two ports.
     #[inline(always)]
-    fn look_up<const N: usize>(&self, mut tuple: [u32; N]) -> Listener {
-        let (at, size) = (tuple.as_mut_ptr().cast(), size_of_val(&tuple) as u32);
-        // SAFETY: the helper reads `size` bytes. A socket that it finds is a full one, and is
-        // released after the last use of its flow.
-        unsafe {
-            let socket = bpf_sk_lookup_tcp(self.ctx.cast(), at, size, CURRENT_NETWORK, 0);
-            if socket.is_null() {
-                return Listener::Nobody;
-            }
-            let is_daemons = flow_of(socket, false).is_some_and(|flow| flow.is_daemons());
-            bpf_sk_release(socket.cast());
-            if is_daemons { Listener::Daemon } else { Listener::Other }
-        }
+    pub(crate) fn passage<'a>(&self) -> Option<&'a mut Passage> {
+        // SAFETY: this is the hook's own socket, and the hook drops the result before it returns.
+        unsafe { passage_of(socket_of(self.ctx), true) }
     }
+}
+
+#[inline(always)]
+fn socket_of(ctx: *mut bpf_sock_addr) -> *mut bpf_sock {
+    field!(ctx, __bindgen_anon_1.sk)
+}
+
+/// Shows `look` the listener at `address`, in the network of the hook whose context is `ctx`.
+#[inline(always)]
+fn at_listener<T>(
+    ctx: *mut c_void,
+    address: Endpoint,
+    look: impl FnOnce(*mut bpf_sock) -> T,
+) -> Option<T> {
+    let ([a, b, c, d], ports) = (address.words(), u32::from(address.port()).to_be());
+    // A `bpf_sock_tuple`: the source address, the destination address, the two ports.
+    let (mut v4, mut v6) = ([0, d, ports], [0, 0, 0, 0, a, b, c, d, ports]);
+    // SAFETY: the helper reads the size that it is given.
+    let socket = unsafe {
+        if address.is_v4() {
+            bpf_sk_lookup_tcp(
+                ctx,
+                v4.as_mut_ptr().cast(),
+                size_of_val(&v4) as u32,
+                CURRENT_NETWORK,
+                0,
+            )
+        } else {
+            bpf_sk_lookup_tcp(
+                ctx,
+                v6.as_mut_ptr().cast(),
+                size_of_val(&v6) as u32,
+                CURRENT_NETWORK,
+                0,
+            )
+        }
+    };
+    if socket.is_null() {
+        return None;
+    }
+    let seen = look(socket);
+    // SAFETY: the lookup took a reference, and the socket is not used again.
+    unsafe { bpf_sk_release(socket.cast()) };
+    Some(seen)
 }
 
 impl Dialler for Connecting {
@@ -127,17 +166,18 @@ impl Dialler for Connecting {
 
     #[inline(always)]
     fn is_bound_to_a_device(&self) -> bool {
-        let socket = field!(self.ctx, __bindgen_anon_1.sk);
+        let socket = socket_of(self.ctx);
         field!(socket, bound_dev_if) != 0
     }
 
     #[inline(always)]
     fn listener_at(&self, address: Endpoint) -> Listener {
-        let ([a, b, c, d], ports) = (address.words(), u32::from(address.port()).to_be());
-        if address.is_v4() {
-            self.look_up([0, d, ports])
-        } else {
-            self.look_up([0, 0, 0, 0, a, b, c, d, ports])
+        // SAFETY: a socket that a lookup finds is a full one, and is held while its flow is read.
+        let is_daemons = |socket| unsafe { flow_of(socket, false) }.is_some_and(|f| f.is_daemons());
+        match at_listener(self.ctx.cast(), address, is_daemons) {
+            None => Listener::Nobody,
+            Some(true) => Listener::Daemon,
+            Some(false) => Listener::Other,
         }
     }
 }
@@ -213,6 +253,17 @@ impl Packet {
         unsafe { flow_of(self.socket, create) }
     }
 
+    #[inline(always)]
+    pub(crate) fn is_from_datagram_socket(&self) -> bool {
+        field!(self.socket, type_) == SOCK_DGRAM
+    }
+
+    #[inline(always)]
+    pub(crate) fn passage<'a>(&self, create: bool) -> Option<&'a mut Passage> {
+        // SAFETY: as in `flow`.
+        unsafe { passage_of(self.socket, create) }
+    }
+
     /// Names this one socket to the daemon.
     #[inline(always)]
     pub(crate) fn describe(&self, agent: AccountId, event: &mut Event) {
@@ -282,17 +333,34 @@ impl Wire for Packet {
 
     #[inline(always)]
     fn read<const N: usize>(&self, offset: u32) -> Option<[u8; N]> {
-        let mut bytes = MaybeUninit::<[u8; N]>::uninit();
-        // SAFETY: the helper writes all `N` bytes when it returns zero.
-        unsafe {
-            let to = bytes.as_mut_ptr().cast();
-            (bpf_skb_load_bytes(self.skb.cast(), offset, to, N as u32) == 0)
-                .then(|| bytes.assume_init())
-        }
+        load(self.skb, offset)
+    }
+
+    #[inline(always)]
+    fn is_local(&self) -> bool {
+        field!(self.skb, ifindex) == LOOPBACK_INTERFACE
+    }
+
+    #[inline(always)]
+    fn has_own_listener(&self, address: Endpoint) -> bool {
+        // SAFETY: the socket is held while it is looked at.
+        let cgroup_of =
+            |socket: *mut bpf_sock| CgroupId(unsafe { bpf_sk_cgroup_id(socket.cast()) });
+        at_listener(self.skb.cast(), address, cgroup_of) == Some(self.cgroup())
     }
 }
 
 #[inline(always)]
-fn some_cgroup(id: u64) -> Option<CgroupId> {
+pub(crate) fn load<const N: usize>(skb: *mut __sk_buff, offset: u32) -> Option<[u8; N]> {
+    let mut bytes = MaybeUninit::<[u8; N]>::uninit();
+    // SAFETY: the helper writes all `N` bytes when it returns zero.
+    unsafe {
+        let to = bytes.as_mut_ptr().cast();
+        (bpf_skb_load_bytes(skb.cast(), offset, to, N as u32) == 0).then(|| bytes.assume_init())
+    }
+}
+
+#[inline(always)]
+pub(crate) fn some_cgroup(id: u64) -> Option<CgroupId> {
     (id != 0).then_some(CgroupId(id))
 }

@@ -1,9 +1,10 @@
 //! Turns the segments of a provider's connection into demands on the limits.
 
 use super::{Connect, Destination, Flow, Stage, Verdict};
-use crate::account::{Account, Cause, Counter, Mode, Refusal};
+use crate::account::{Account, Cause, Counter, Mode};
 use crate::admit::{Decision, Demand, Parties};
 use crate::hello::Outcome;
+use crate::host::account;
 use crate::layout::Config;
 use crate::turns::Replies;
 use crate::{AccountId, Dialler, Fault, Maps, Nanos, SocketState, Wire, owner};
@@ -28,7 +29,7 @@ impl Flow {
             return Ok(Connect::Pass);
         }
         // An unclassified cgroup has to wait, and only its first packet can.
-        let Some(id) = owner::named(maps, wire) else {
+        let Some(id) = wire.agent(maps) else {
             return Ok(Connect::Pass);
         };
         let (agent, config) = (account(maps, id)?, maps.config().ok_or(Fault::MissingEntry)?);
@@ -38,18 +39,34 @@ impl Flow {
         {
             return Ok(Connect::Steer(listener));
         }
-        if destination.provider == AccountId::NONE
-            || self.stage == Stage::Dialled
-            || agent.mode() == Mode::Gateway
-        {
+        if agent.mode() == Mode::Gateway {
             return Ok(Connect::Pass);
         }
-        if agent.mode() == Mode::Metered && self.steering.is_stranded() && agent.dry_run.get() == 0
+        self.dial(maps, id, destination, now)
+    }
+
+    /// Charges a connection to an address that is a provider's alone.
+    #[inline(always)]
+    pub(crate) fn dial(
+        &mut self,
+        maps: &impl Maps,
+        agent: AccountId,
+        destination: Destination,
+        now: Nanos,
+    ) -> Result<Connect, Fault> {
+        if destination.provider == AccountId::NONE || self.stage == Stage::Dialled {
+            return Ok(Connect::Pass);
+        }
+        let Some(parties @ Parties { agent, .. }) = Parties::of(maps, agent, destination.provider)?
+        else {
+            return Ok(Connect::Pass);
+        };
+        if let Some(cause) = self.steering.objection_at_connect(agent.mode())
+            && agent.is_enforced()
         {
-            refuse_outright(agent, Cause::DaemonDown, now);
+            agent.refuse_outright(cause, now);
             return Ok(Connect::Refuse);
         }
-        let parties = Parties { agent, provider: account(maps, destination.provider)? };
         self.sent.till.now = now;
         self.sent.till.demand = Demand { connection: true, ..Demand::default() };
         if self.sent.till.judge(maps, parties, false) != Decision::Admit {
@@ -82,8 +99,10 @@ impl Flow {
         if opening && self.hello.outcome() == Outcome::Unreadable {
             return Ok(self.refuse_hello(agent));
         }
-        let provider = account(maps, self.provider)?;
-        let parties = Parties { agent, provider };
+        let Some(parties @ Parties { agent, .. }) = Parties::of(maps, self.agent, self.provider)?
+        else {
+            return Ok(Verdict::Pass);
+        };
 
         let sent = &mut self.sent;
         sent.draft = sent.side;
@@ -107,12 +126,12 @@ impl Flow {
             probe: false,
         };
 
-        let is_enforced = opening || agent.dry_run.get() == 0;
+        let is_enforced = opening || agent.is_enforced();
         if agent.mode().is_metered()
             && !self.hello.is_opaque()
             && is_enforced
             && let Some(cause) = self.steering.objection(agent.mode(), config, turned)
-            && refuse_outright(agent, cause, sent.till.now)
+            && agent.refuse_outright(cause, sent.till.now)
         {
             return Ok(self.carry_out(Decision::Refuse));
         }
@@ -156,11 +175,13 @@ impl Flow {
             return Ok(Verdict::Pass);
         }
         let payer = self.payer(maps, wire, config, self.received.till.now)?;
-        let Some(agent) = payer.filter(|_| fresh <= MAX_GAP) else {
+        if payer.is_none() || fresh > MAX_GAP {
             return Ok(Verdict::Hold);
+        }
+        let Some(parties) = Parties::of(maps, self.agent, self.provider)? else {
+            return Ok(Verdict::Pass);
         };
-        let provider = account(maps, self.provider)?;
-        let parties = Parties { agent, provider };
+        let Parties { agent, provider } = parties;
 
         let received = &mut self.received;
         received.draft = received.side;
@@ -227,7 +248,7 @@ impl Flow {
 
     #[inline(always)]
     fn refuse_hello(&mut self, agent: &Account) -> Verdict {
-        if refuse_outright(agent, Cause::UnreadableHello, self.sent.till.now) {
+        if agent.refuse_outright(Cause::UnreadableHello, self.sent.till.now) {
             return self.carry_out(Decision::Refuse);
         }
         self.stage = Stage::OtherName;
@@ -245,20 +266,4 @@ impl Flow {
             }
         }
     }
-}
-
-/// Counts traffic that no quota could admit. Returns false in a dry run, which lets it by.
-#[inline(always)]
-pub(super) fn refuse_outright(agent: &Account, cause: Cause, now: Nanos) -> bool {
-    agent.note_refusal(Refusal { cause, at: now, until: now });
-    agent.last_active.set(now.0);
-    let enforcing = agent.dry_run.get() == 0;
-    agent.count(Counter::ConnectionsRefused, enforcing.into());
-    agent.count(Counter::ConnectionsWouldRefuse, (!enforcing).into());
-    enforcing
-}
-
-#[inline(always)]
-pub(super) fn account(maps: &impl Maps, id: AccountId) -> Result<&Account, Fault> {
-    maps.account(id).filter(|_| id != AccountId::NONE).ok_or(Fault::MissingEntry)
 }

@@ -4,10 +4,37 @@
 use super::stateless::listing;
 use super::{Flow, Stage};
 use crate::hello::{Hello, Outcome};
+use crate::packet::Segment;
 use crate::records::Framing;
 use crate::{AccountId, Maps, Nanos, Seq, Wire};
 
 impl Flow {
+    /// Says whose the address is, as the agent's own DNS lookup showed. It counts as a shared
+    /// listing does.
+    #[inline(always)]
+    pub(crate) fn hint(&mut self, provider: AccountId) {
+        if self.hinted != provider && self.stage == Stage::OtherAddress {
+            self.stage = Stage::Unseen;
+        }
+        self.hinted = provider;
+    }
+
+    /// The server may have had another hello than the one that was read, so a name that is not a
+    /// provider's no longer goes before the address.
+    #[inline(always)]
+    pub(crate) fn doubt_the_name(&mut self) {
+        self.is_doubted = true;
+        if self.stage == Stage::OtherName {
+            self.stage = Stage::Unseen;
+        }
+    }
+
+    /// Whether `segment` has bytes of the greeting that were read before.
+    #[inline(always)]
+    pub(crate) fn repeats_the_greeting(&self, segment: &Segment) -> bool {
+        self.hello.read_up_to().past(segment.start) != 0
+    }
+
     /// Moves the flow on by the segment in `self.sent`.
     #[inline(always)]
     pub(super) fn classify(&mut self, maps: &impl Maps, wire: &impl Wire, epoch: u32) {
@@ -30,11 +57,13 @@ impl Flow {
 
         self.epoch = epoch;
         self.agent = AccountId::NONE;
-        let by_name = self.hello.outcome() == Outcome::Read && self.hello.names_a_host();
+        let by_name =
+            (self.hello.outcome() == Outcome::Read) & self.hello.names_a_host() & !self.is_doubted;
         self.provider = match listing(maps, self.dialled().unwrap_or_else(|| wire.peer())) {
             Some(listed) if listed.is_exclusive() => listed.provider,
-            Some(shared) if !by_name && self.hello.provider() == AccountId::NONE => shared.provider,
-            _ => self.hello.provider(),
+            _ if by_name || self.hello.provider() != AccountId::NONE => self.hello.provider(),
+            Some(shared) => shared.provider,
+            None => self.hinted,
         };
         let unreadable = self.hello.outcome() == Outcome::Unreadable && !midway;
         if self.provider == AccountId::NONE && !unreadable {

@@ -10,8 +10,10 @@ mod steer;
 
 use core::mem::offset_of;
 
+pub(crate) use stateless::listing;
 pub use stateless::{Destination, datagram};
 pub use steer::Connect;
+pub(crate) use steer::Oversight;
 
 use self::steer::Steering;
 use crate::admit::Till;
@@ -23,7 +25,7 @@ use crate::{AccountId, Fault, Maps, Nanos, Seq, SocketState, Wire, Word};
 /// How often the daemon is reminded of a connection that it has not ended yet.
 const REMINDER: Nanos = Nanos::from_millis(200);
 /// Some microseconds, which is many times what the other CPU needs to judge its packet.
-const RECEIVE_TRIES: u32 = 256;
+const LOCK_TRIES: u32 = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -79,12 +81,16 @@ pub struct Flow {
     connection_paid: bool,
     /// The first request could not be charged with the hello.
     request_owed: bool,
+    /// The name in the hello is not to be relied on.
+    is_doubted: bool,
     /// The number of the first byte that the client sends.
     first: Seq,
     /// `Config::epoch` when the address, and then `agent`, were looked up.
     epoch: u32,
     agent: AccountId,
     provider: AccountId,
+    /// Whose the address is, where only the agent's own DNS lookup says so.
+    hinted: AccountId,
     reminded_at: Nanos,
     /// Guards `received`. The ingress hook runs before the socket is locked, so on two CPUs at once.
     receiving: Word,
@@ -112,6 +118,18 @@ impl Flow {
         self.stage == Stage::Daemons
     }
 
+    /// Whether it is a provider's, and has been admitted.
+    #[inline(always)]
+    pub(crate) fn is_open(&self) -> bool {
+        self.stage == Stage::Open
+    }
+
+    /// Whether the socket only serves, or is the daemon's.
+    #[inline(always)]
+    pub fn is_no_client(&self) -> bool {
+        matches!(self.stage, Stage::Accepted | Stage::Daemons)
+    }
+
     /// From a copy of a socket's storage: its agent, if it is a connection to a provider.
     pub fn agent_in(storage: &[u8]) -> Option<AccountId> {
         let stage = *storage.get(offset_of!(Self, stage))?;
@@ -135,6 +153,9 @@ impl Flow {
             return Ok(Verdict::Pass);
         }
         if state != SocketState::Connecting && self.is_other(config.epoch.get()) {
+            if self.stage == Stage::Accepted {
+                self.steering.look_for_capture(maps, wire, clock)?;
+            }
             return Ok(Verdict::Pass);
         }
         self.sent.segment = Segment::parse(wire)?;
@@ -184,7 +205,7 @@ impl Flow {
         }
 
         let config = maps.config().ok_or(Fault::MissingEntry)?;
-        if !(0..RECEIVE_TRIES).any(|_| self.receiving.replace(0, 1)) {
+        if !lock(&self.receiving) {
             return Ok(Verdict::Hold);
         }
         self.received.segment = segment;
@@ -212,4 +233,10 @@ impl Flow {
             _ => false,
         }
     }
+}
+
+/// Returns whether it took the lock, which `sub(1)` gives back.
+#[inline(always)]
+pub(crate) fn lock(word: &Word) -> bool {
+    (0..LOCK_TRIES).any(|_| word.replace(0, 1))
 }

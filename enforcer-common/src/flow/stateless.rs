@@ -1,20 +1,19 @@
 //! Verdicts that need nothing but an address.
 
 use super::Verdict;
-use super::charge::{account, refuse_outright};
 use crate::account::Cause;
+use crate::host::account;
 use crate::layout::{Endpoint, Listing};
-use crate::packet::{TCP, Transport, UDP};
+use crate::packet::{IPV6_FRAGMENT, TCP, Transport, UDP};
 use crate::{AccountId, Fault, Maps, Nanos, Wire, owner};
 
 const QUIC_PORT: u16 = 443;
-const IPV6_FRAGMENT: u8 = 44;
 
 /// What the policy says of an address, whoever dials it.
 #[derive(Clone, Copy, Debug)]
 pub struct Destination {
     /// The provider that it belongs to alone, whose connections are judged at connect.
-    pub(super) provider: AccountId,
+    pub(crate) provider: AccountId,
     /// A metered agent's connections to it go to the daemon.
     pub(super) is_steered: bool,
 }
@@ -46,7 +45,7 @@ pub fn datagram(
 ) -> Result<Verdict, Fault> {
     let transport = Transport::find(wire)?;
     let is_refused = match transport.protocol {
-        // Only a raw socket makes these here. Its TCP could carry any name to any address.
+        // Only a raw socket makes these here, or a sender of fragments. Its TCP could carry any name to any address.
         TCP | IPV6_FRAGMENT => true,
         UDP => {
             let peer = transport.destination(wire)?;
@@ -60,13 +59,13 @@ pub fn datagram(
         return Ok(Verdict::Pass);
     }
     let config = maps.config().ok_or(Fault::MissingEntry)?;
-    let agent = owner::named(maps, wire).unwrap_or(AccountId(config.unclassified.get()));
-    let refused = refuse_outright(account(maps, agent)?, Cause::NotTcp, clock());
+    let agent = account(maps, owner::at_once(maps, wire, config))?;
+    let refused = agent.refuse_outright(Cause::NotTcp, clock());
     Ok(if refused { Verdict::Refuse } else { Verdict::Pass })
 }
 
 #[inline(always)]
-pub(super) fn listing(maps: &impl Maps, peer: Endpoint) -> Option<Listing> {
+pub(crate) fn listing(maps: &impl Maps, peer: Endpoint) -> Option<Listing> {
     match maps.listing(&peer) {
         None => maps.listing(&peer.on_every_port()),
         found => found,

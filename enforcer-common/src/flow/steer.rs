@@ -4,8 +4,13 @@
 use super::{Flow, Stage};
 use crate::account::{Cause, Mode};
 use crate::hello::Outcome;
-use crate::layout::{Config, Dial, Endpoint, Origin, Route};
+use crate::layout::{CAPTURE_LASTS, Config, Dial, Endpoint, Origin, Route};
+use crate::packet::Transport;
 use crate::{AccountId, Dialler, Fault, Listener, Maps, Nanos, Wire};
+
+/// How HTTP's methods and HTTP/2's preface start.
+const HTTP_WORDS: [[u8; 4]; 8] =
+    [*b"GET ", *b"POST", *b"PUT ", *b"PATC", *b"DELE", *b"HEAD", *b"OPTI", *b"PRI "];
 
 /// The verdict on a connect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +29,19 @@ enum Course {
     Steered,
     /// It would have been steered, but the daemon was not there.
     Stranded,
+    /// It has no socket on this host that could be steered.
+    Forwarded,
+}
+
+/// Who checks that the requests on a connection are for the name that it was allowed by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Oversight {
+    Daemon,
+    /// Nobody, since the daemon is down.
+    Away,
+    /// Nobody, since the daemon was down when the connection began. It is back.
+    Missed,
+    Impossible(Cause),
 }
 
 #[derive(Debug, Default)]
@@ -36,6 +54,7 @@ pub(super) struct Steering {
     generation: u32,
     port: u16,
     course: Course,
+    has_looked_for_capture: bool,
 }
 
 impl Steering {
@@ -45,8 +64,31 @@ impl Steering {
     }
 
     #[inline(always)]
-    pub(super) fn is_stranded(&self) -> bool {
-        self.course == Course::Stranded
+    pub(super) fn objection_at_connect(&self, mode: Mode) -> Option<Cause> {
+        match self.course {
+            Course::Stranded if mode == Mode::Metered => Some(Cause::DaemonDown),
+            Course::Forwarded if mode.is_metered() => Some(Cause::NoSocket),
+            _ => None,
+        }
+    }
+
+    /// For an accepted connection. A mesh has traffic redirected to its sidecar on loopback, whose
+    /// replies are then rewritten to come from the host that was dialled.
+    #[inline(always)]
+    pub(super) fn look_for_capture(
+        &mut self,
+        maps: &impl Maps,
+        wire: &impl Wire,
+        clock: impl Fn() -> Nanos,
+    ) -> Result<(), Fault> {
+        if !core::mem::replace(&mut self.has_looked_for_capture, true)
+            && wire.is_local()
+            && wire.local().is_loopback()
+            && !Transport::find(wire)?.source(wire)?.is_loopback()
+        {
+            maps.note_capture(wire.cgroup(), clock());
+        }
+        Ok(())
     }
 
     /// Why the kernel may not admit this segment of a metered agent itself.
@@ -57,14 +99,15 @@ impl Steering {
         config: &Config,
         is_new_call: bool,
     ) -> Option<Cause> {
-        match (self.is_stranded(), mode) {
+        match (self.course, mode) {
             // Once a daemon is back, the client is made to connect again between two calls.
-            (true, Mode::MeteredOrKernel) => {
+            (Course::Stranded, Mode::MeteredOrKernel) => {
                 let is_back = self.generation != config.generation.get();
                 (is_back & is_new_call).then_some(Cause::NotSteered)
             }
-            (true, _) => Some(Cause::DaemonDown),
-            (false, _) => Some(Cause::NotSteered),
+            (Course::Stranded, _) => Some(Cause::DaemonDown),
+            (Course::Forwarded, _) => Some(Cause::NoSocket),
+            (Course::Direct | Course::Steered, _) => Some(Cause::NotSteered),
         }
     }
 }
@@ -74,6 +117,40 @@ impl Flow {
     #[inline(always)]
     pub fn dialled(&self) -> Option<Endpoint> {
         self.steering.is_steered().then_some(self.steering.dial.peer)
+    }
+
+    #[inline(always)]
+    pub(crate) fn mark_as_forwarded(&mut self) {
+        self.steering.course = Course::Forwarded;
+    }
+
+    /// Has the daemon check the host of each request. Returns the listener to connect to instead.
+    #[inline(always)]
+    pub(crate) fn steer_by_name(
+        &mut self,
+        maps: &impl Maps,
+        wire: &impl Dialler,
+        config: &Config,
+        agent: AccountId,
+        now: Nanos,
+    ) -> Option<Endpoint> {
+        let is_direct = self.steering.course == Course::Direct;
+        let listener = is_direct.then(|| self.steer(maps, wire, config, agent, now)).flatten();
+        self.steering.dial.is_by_name = 1;
+        listener
+    }
+
+    #[inline(always)]
+    pub(crate) fn oversight(&self, config: &Config) -> Oversight {
+        match self.steering.course {
+            Course::Steered if self.steering.dial.is_by_name != 0 => Oversight::Daemon,
+            Course::Stranded if self.steering.generation == config.generation.get() => {
+                Oversight::Away
+            }
+            Course::Stranded => Oversight::Missed,
+            Course::Forwarded => Oversight::Impossible(Cause::NoSocket),
+            Course::Direct | Course::Steered => Oversight::Impossible(Cause::NotSteered),
+        }
     }
 
     /// A socket can be used again, so a connect forgets the last one. But while hooks move from one
@@ -103,7 +180,9 @@ impl Flow {
     ) -> Option<Endpoint> {
         let (peer, steering) = (wire.peer(), &mut self.steering);
         // A local port that is closed must still refuse, or nobody could wait for it to open.
+        // A sidecar is handed the daemon's own connections too, which would go round for ever.
         if wire.is_bound_to_a_device()
+            || maps.captured_at(wire.cgroup()).is_some_and(|at| now - at < CAPTURE_LASTS)
             || (peer.is_loopback() && wire.listener_at(peer) == Listener::Nobody)
         {
             return None;
@@ -131,8 +210,7 @@ impl Flow {
         config: &Config,
         clock: impl Fn() -> Nanos,
     ) -> Result<bool, Fault> {
-        let can_meter = self.hello.outcome() != Outcome::Unreadable && !self.hello.is_opaque();
-        if self.stage == Stage::Opening && can_meter {
+        if self.stage == Stage::Opening && self.can_be_metered(maps, wire) {
             self.stage = Stage::Metered;
         }
         let route = match self.stage {
@@ -143,9 +221,9 @@ impl Flow {
             _ => return Ok(false),
         };
         let Steering { origin, dial, .. } = &mut self.steering;
-        if dial.route != route as u32 {
+        if dial.route != route as u16 {
             origin.client = wire.local();
-            (dial.route, dial.provider) = (route as u32, self.provider);
+            (dial.route, dial.provider) = (route as u16, self.provider);
             maps.publish(origin, dial)?;
         }
         let is_early = self.sent.segment.syn
@@ -155,5 +233,20 @@ impl Flow {
             maps.call_daemon();
         }
         Ok(is_early)
+    }
+
+    /// Every provider speaks HTTP, but a tool may not.
+    #[inline(always)]
+    fn can_be_metered(&self, maps: &impl Maps, wire: &impl Wire) -> bool {
+        match self.hello.outcome() {
+            Outcome::Unreadable => false,
+            Outcome::NotTls
+                if maps.account(self.provider).is_some_and(|a| a.mode() == Mode::Tool) =>
+            {
+                let word = self.sent.segment.read(wire, self.first).map(u32::from_ne_bytes);
+                word.is_some_and(|word| HTTP_WORDS.iter().any(|&w| u32::from_ne_bytes(w) == word))
+            }
+            _ => !self.hello.is_opaque(),
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use enforcer_common::account::{Account, Counter};
 use enforcer_common::flow::{Flow, Verdict};
-use enforcer_common::layout::{Config, Dial, Endpoint, Listing, Origin};
+use enforcer_common::layout::{Config, Dial, Endpoint, Listing, Origin, Purse};
 use enforcer_common::limit::{Limit, Ring, Shape};
 use enforcer_common::names::{CLASSES, NameRow, START, class_of};
 use enforcer_common::{
@@ -101,6 +101,13 @@ impl Maps for World {
     fn agent_of(&self, _: CgroupId) -> Option<AccountId> {
         Some(AGENT)
     }
+    fn purse(&self, _: Purse) -> Option<AccountId> {
+        None
+    }
+    fn captured_at(&self, _: CgroupId) -> Option<Nanos> {
+        None
+    }
+    fn note_capture(&self, _: CgroupId, _: Nanos) {}
     fn first_seen(&self, _: CgroupId, now: Nanos) -> Option<Nanos> {
         Some(now)
     }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use enforcer_common::account::{Account, Mode};
+use enforcer_common::layout::Purse;
 use enforcer_common::{AccountId, LimitId, Nanos};
 use jiff::tz::TimeZone;
 
@@ -76,7 +77,7 @@ impl Accounts {
             // with a fresh burst.
             let is_between_runs = scope.kind == Kind::Agent
                 && scope.name != Name::unclassified()
-                && agents[&scope.name].cgroups.is_empty()
+                && !agents[&scope.name].is_placed()
                 && self.directory.find(&scope).is_some();
             let id = self.open(&scope, now)?;
             before.insert(id, self.terms(id)?);
@@ -106,7 +107,15 @@ impl Accounts {
                         .stream_bytes_per_token
                         .set(provider.api.stream_bytes_per_token());
                 }
+                (Kind::Tool, ..) => account.set_mode(Mode::Tool),
+                // It stands for the cgroups of sidecars.
+                (Kind::Org, ..) => account.set_mode(Mode::Gateway),
                 _ => {}
+            }
+            if let Some((owner, _)) =
+                scope.as_purse().and_then(|(a, _)| defined.get(&Scope::agent(&a)))
+            {
+                open_purse(account, self.records.account(*owner)?);
             }
             self.directory.apply(&self.records, *id, &binding)?;
         }
@@ -119,6 +128,17 @@ impl Accounts {
         config.unclassified.set(unclassified.unwrap_or_default().0);
         config.unknown_wait.set(Nanos::from(policy.unknown_wait).0);
         Ok(())
+    }
+
+    /// The accounts from which agents pay for the policy's tools, also agents that have just left.
+    pub(crate) fn purses(&self) -> BTreeMap<Purse, AccountId> {
+        let find = |kind, name| self.directory.find(&Scope::new(kind, &name));
+        let purse = |(scope, &id): (&Scope, &AccountId)| {
+            let (agent, tool) = scope.as_purse()?;
+            self.in_use.get(&Scope::new(Kind::Tool, &tool))?;
+            Some((Purse { agent: find(Kind::Agent, agent)?, tool: find(Kind::Tool, tool)? }, id))
+        };
+        self.directory.accounts().iter().filter_map(purse).collect()
     }
 
     /// Charges what a dead daemon had set aside for its calls, and returns whose that was.
@@ -157,7 +177,7 @@ impl Accounts {
         let mut idle = Vec::new();
         for (scope, &id) in self.directory.accounts() {
             // An open connection keeps its provider's id, so that record is never reused.
-            if scope.kind == Kind::Provider || self.in_use.contains(scope) {
+            if matches!(scope.kind, Kind::Provider | Kind::Tool) || self.in_use.contains(scope) {
                 continue;
             }
             let account = self.records.account(id)?;
@@ -179,7 +199,7 @@ impl Accounts {
         let id = self.directory.open(&self.records, scope, now)?;
         if let Some(standing) = self.standings.get(scope) {
             let account = self.records.account(id)?;
-            account.paused.set(standing.paused.into());
+            account.paused.set(standing.paused as u32);
             // The record before this one was lost with calls under way, which may have been served.
             standing.mark.held.count_for(account);
         }
@@ -196,8 +216,11 @@ impl Accounts {
         let accounts = self.directory.accounts().iter();
         let left = accounts.filter(|(scope, _)| !self.in_use.contains(scope));
         for (kind, id) in left.map(|(scope, &id)| (scope.kind, id)).collect::<Vec<_>>() {
-            let kept =
-                if kind == Kind::Agent { Directory::own(&self.records, id)? } else { Vec::new() };
+            let kept = if matches!(kind, Kind::Agent | Kind::Purse) {
+                Directory::own(&self.records, id)?
+            } else {
+                Vec::new()
+            };
             self.directory.apply(&self.records, id, &kept)?;
         }
         Ok(())
@@ -241,6 +264,15 @@ fn configure(account: &Account, agent: &Agent) {
     if agent.breaker.is_none() || agent.dry_run {
         Breaker::close(&account.gate);
     }
+}
+
+/// A purse is held, refused and paused as its agent is. It has no prices and no breaker.
+fn open_purse(purse: &Account, agent: &Account) {
+    purse.dry_run.set(agent.dry_run.get());
+    purse.max_wait.set(agent.max_wait.get());
+    purse.paused.set(agent.paused.get());
+    purse.tariff.input_price.set(0);
+    purse.tariff.output_price.set(0);
 }
 
 /// Drops what an agent's earlier limits held against it.

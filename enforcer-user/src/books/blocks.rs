@@ -110,7 +110,19 @@ impl Block {
             }
             Cause::QueueFull => return Ok(passing("too many calls are waiting already".into())),
             Cause::UnreadableHello => "a TLS hello could not be read",
-            Cause::NotTcp => "QUIC to a provider, and TCP from a raw socket, are refused",
+            Cause::NotTcp => {
+                "QUIC to a provider, TCP from a raw socket or in fragments, and frames that are not IP are refused"
+            }
+            Cause::NotAllowed => "a destination is not on the allowlist; `enforcer stats` lists it",
+            Cause::CouldForge => {
+                "under an allowlist, nothing may be sent from port 53, and only ICMP from a raw socket"
+            }
+            Cause::NoSocket => {
+                "a call from gVisor, a virtual machine or a packet socket cannot be metered; such an agent needs `mode: kernel`"
+            }
+            Cause::Crowded => {
+                "it has 4,096 addresses learned from DNS, or 8,192 connections through the interface guard"
+            }
             Cause::DaemonDown => {
                 "no daemon was there to meter a call, and `on-daemon-down` is `refuse`"
             }

@@ -11,13 +11,14 @@ mod stats;
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
+use enforcer_common::account::Pause;
 use enforcer_common::{AccountId, Nanos};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
 pub(crate) use accounts::Accounts;
 pub(crate) use blocks::{Block, Reason};
-pub(crate) use stats::{AgentStats, Stats, dollars};
+pub(crate) use stats::{AgentStats, Requests, Stats, ToolStats, dollars};
 
 use crate::folders::Folders;
 use crate::kernel::{Pins, Records};
@@ -92,12 +93,20 @@ impl<'a> Books<'a> {
     }
 
     /// The kernel is told first, so that the kill switch works on a full disk too.
-    pub(crate) fn set_paused(&mut self, agent: &Name, paused: bool) -> Result<()> {
+    pub(crate) fn set_paused(&mut self, agent: &Name, paused: Pause) -> Result<()> {
         let scope = self.known_agent(agent)?;
-        if let Some((records, &id)) = self.records.zip(self.accounts.get(&scope)) {
+        // A second, plain pause must not let an isolated agent out.
+        let before = self.standings.get(&scope).map(|standing| standing.paused);
+        let paused =
+            before.filter(|&b| b == Pause::Isolated && paused == Pause::Paused).unwrap_or(paused);
+        let is_its = |other: &Scope| {
+            *other == scope || other.as_purse().is_some_and(|(owner, _)| owner == *agent)
+        };
+        let ids = self.accounts.iter().filter(|(other, _)| is_its(other));
+        for (records, &id) in ids.filter_map(|(_, id)| self.records.map(|records| (records, id))) {
             let account = records.account(id)?;
-            account.paused.set(paused.into());
-            if !paused {
+            account.paused.set(paused as u32);
+            if paused == Pause::Running {
                 Breaker::close(&account.gate);
             }
         }

@@ -1,17 +1,18 @@
 //! What `stats --json` prints. Fields can be added, but never renamed or removed.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use enforcer_common::Meter;
-use enforcer_common::account::{Account, Counter};
+use enforcer_common::account::{Account, Counter, Pause};
 use enforcer_common::limit::Shape;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::blocks::{self, Reason};
 use super::{Block, Books};
-use crate::kernel::{Records, WayAround};
+use crate::discovery::Strays;
+use crate::kernel::{Interface, Records, WayAround};
 use crate::policy::{NANODOLLARS, Name, Scope};
 use crate::quota::{Amount, Now, Usage, applied};
 use crate::text::count;
@@ -29,6 +30,8 @@ pub(crate) struct AgentStats {
     pub(crate) mode: String,
     pub(crate) state: String,
     pub(crate) dry_run: bool,
+    /// `pause --isolate` has been asked for. `guarded_interfaces` says where it holds.
+    pub(crate) isolated: bool,
     /// False when the figures come from the ledger alone, and the limits are not known.
     pub(crate) in_kernel: bool,
     /// Whether any of the tokens or dollars are estimates.
@@ -46,8 +49,25 @@ pub(crate) struct AgentStats {
     pub(crate) limits: Vec<LimitStats>,
     pub(crate) blocked_by: Vec<Block>,
     pub(crate) last_refusal: Option<LastRefusal>,
-    /// `None` where they were not looked for.
+    /// Those that it has called.
+    pub(crate) tools: Vec<ToolStats>,
+    /// These are `None` where they were not looked for.
     pub(crate) ways_around: Option<BTreeSet<WayAround>>,
+    pub(crate) guarded_interfaces: Option<Vec<Interface>>,
+    pub(crate) not_allowed: Option<Strays>,
+}
+
+/// An agent's use of one tool, which is no part of its other figures.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct ToolStats {
+    pub(crate) name: Name,
+    pub(crate) state: String,
+    pub(crate) connections: Connections,
+    pub(crate) requests: Requests,
+    pub(crate) bytes: Bytes,
+    pub(crate) limits: Vec<LimitStats>,
+    pub(crate) blocked_by: Vec<Block>,
+    pub(crate) last_refusal: Option<LastRefusal>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -103,25 +123,76 @@ pub(crate) struct LastRefusal {
 impl Books<'_> {
     pub(crate) fn stats(&self, agent: Option<&Name>, now: Now) -> Result<Stats> {
         let only = agent.map(|name| self.known_agent(name)).transpose()?;
-        let totals = self.usage(Timestamp::MIN, only.as_ref(), now)?;
+        let mut totals = self.usage(Timestamp::MIN, only.as_ref(), now)?;
+        let mut tools = BTreeMap::<Name, Vec<ToolStats>>::new();
+        for purse in self.standings.keys().chain(self.accounts.keys()).collect::<BTreeSet<_>>() {
+            let Some((owner, name)) =
+                purse.as_purse().filter(|(owner, _)| agent.is_none_or(|a| a == owner))
+            else {
+                continue;
+            };
+            if only.is_some() {
+                totals.extend(self.usage(Timestamp::MIN, Some(purse), now)?);
+            }
+            if let Some(&usage) = totals.get(purse) {
+                let AgentStats {
+                    state,
+                    connections,
+                    requests,
+                    bytes,
+                    limits,
+                    blocked_by,
+                    last_refusal,
+                    ..
+                } = self.agent_stats(purse, &owner, usage, now)?;
+                let tool = ToolStats {
+                    name,
+                    state,
+                    connections,
+                    requests,
+                    bytes,
+                    limits,
+                    blocked_by,
+                    last_refusal,
+                };
+                tools.entry(owner).or_default().push(tool);
+            }
+        }
         let is_shown = |scope: &&Scope| match &only {
             Some(only) => only == *scope,
-            None => scope.name != Name::unclassified() || totals.contains_key(scope),
+            None => {
+                scope.name != Name::unclassified()
+                    || totals.contains_key(scope)
+                    || tools.contains_key(&scope.name)
+            }
         };
         let mut scopes: Vec<_> = self.agents().filter(is_shown).collect();
         scopes.sort_unstable();
-        let agent =
-            |scope| self.agent_stats(scope, totals.get(scope).copied().unwrap_or_default(), now);
+        let agent = |scope: &Scope| {
+            let usage = totals.get(scope).copied().unwrap_or_default();
+            let tools = tools.remove(&scope.name).unwrap_or_default();
+            Ok(AgentStats { tools, ..self.agent_stats(scope, &scope.name, usage, now)? })
+        };
         let agents = scopes.into_iter().map(agent).collect::<Result<_>>()?;
         Ok(Stats { agents })
     }
 
-    fn agent_stats(&self, scope: &Scope, usage: Usage, now: Now) -> Result<AgentStats> {
+    /// `scope` is the agent `name` itself, or one of its purses.
+    fn agent_stats(
+        &self,
+        scope: &Scope,
+        name: &Name,
+        usage: Usage,
+        now: Now,
+    ) -> Result<AgentStats> {
         let standing = self.standings.get(scope).cloned().unwrap_or_default();
-        let mut stats = AgentStats::of(scope.name.clone(), standing.team, usage);
+        let mut stats = AgentStats::of(name.clone(), standing.team, usage);
+        stats.isolated = standing.paused == Pause::Isolated;
         match self.records.zip(self.accounts.get(scope)) {
             Some((records, &id)) => stats.add_live(records, records.account(id)?, now)?,
-            None => stats.blocked_by.extend(standing.paused.then(|| Block::paused(&scope.name))),
+            None => stats
+                .blocked_by
+                .extend((standing.paused != Pause::Running).then(|| Block::paused(name))),
         }
         stats.state = match stats.blocked_by.first().map(|block| block.reason) {
             _ if stats.dry_run => "active",
@@ -159,21 +230,31 @@ impl AgentStats {
         if blocks.iter().all(|block| block.reason == Reason::Breaker) {
             blocks.extend(last);
         }
+        for tool in self.tools.iter().filter(|tool| tool.state != "paused") {
+            blocks.extend(
+                tool.blocked_by.first().or(tool.last_refusal.as_ref().map(|last| &last.block)),
+            );
+        }
         blocks
     }
 
     /// The worst that has happened to the agent since `before`, in words.
     pub(crate) fn setback_since(&self, before: &Self) -> Option<&'static str> {
-        let grew = |read: fn(&Self) -> u64| read(self) > read(before);
-        if grew(|s| s.requests.refused + s.connections.refused + s.connections.cut)
-            || grew(|s| (s.state == "paused").into())
+        let grew = |read| self.with_tools(read) > before.with_tools(read);
+        if grew(|c, r| r.refused + c.refused + c.cut)
+            || (self.state == "paused" && before.state != "paused")
         {
             Some("refused")
-        } else if grew(|s| s.requests.would_refuse + s.connections.would_refuse) {
+        } else if grew(|c, r| r.would_refuse + c.would_refuse) {
             Some("would be held or refused (dry run)")
         } else {
-            grew(|s| s.requests.held).then_some("held")
+            grew(|_, r| r.held).then_some("held")
         }
+    }
+
+    fn with_tools(&self, read: fn(&Connections, &Requests) -> u64) -> u64 {
+        let tools = self.tools.iter().map(|tool| read(&tool.connections, &tool.requests));
+        read(&self.connections, &self.requests) + tools.sum::<u64>()
     }
 
     /// The counters alone.
@@ -188,6 +269,7 @@ impl AgentStats {
             mode: String::new(),
             state: String::new(),
             dry_run: false,
+            isolated: false,
             in_kernel: false,
             estimated: true,
             estimated_tokens,
@@ -223,7 +305,10 @@ impl AgentStats {
             limits: Vec::new(),
             blocked_by: Vec::new(),
             last_refusal: None,
+            tools: Vec::new(),
             ways_around: None,
+            guarded_interfaces: None,
+            not_allowed: None,
         };
         stats.set_mode(was_metered);
         stats

@@ -30,13 +30,19 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
                 format!(" (the rest of {})", list(&policy.roots))
             }
             Some(agent) => {
+                let egress = agent.allowlist.iter().map(|_| ", allowlist".to_owned());
                 let team = agent.team.iter().map(|team| format!(", team {team}"));
-                let place = if agent.cgroups.is_empty() {
-                    "only under `run`".into()
+                let cgroups = agent.cgroups.iter().map(|path| path.as_str());
+                let place = if agent.is_placed() {
+                    list(cgroups.chain(agent.interfaces.iter().map(String::as_str)))
                 } else {
-                    list(&agent.cgroups)
+                    "only under `run`".into()
                 };
-                format!(" ({place}{})", team.collect::<String>())
+                format!(" ({place}{})", team.chain(egress).collect::<String>())
+            }
+            None if scope.kind == Kind::Purse => continue,
+            None if scope.kind == Kind::Tool => {
+                format!(" (for each agent: {})", policy.tools[&scope.name].limits_per_agent)
             }
             None if limits.iter().next().is_none() && limits.concurrency().is_none() => continue,
             None => String::new(),

@@ -5,31 +5,41 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
-use crate::control::{self, Request, Unreachable};
+use crate::control::{self, Outlook, Request, Unreachable};
 use crate::folders::Folders;
 use crate::kernel::{Cgroups, WayAround};
-use crate::policy::{CgroupPath, Name, Scope};
+use crate::policy::{Name, Scope};
 use crate::text::list;
 
-pub(super) type Exposure = BTreeMap<Name, BTreeSet<WayAround>>;
+pub(super) type Exposure = BTreeMap<Name, (Outlook, BTreeSet<WayAround>)>;
 
-/// Of the agents that have a cgroup, or of one. Empty with no daemon to say where they are.
+/// Of every agent that is somewhere, or of one. Empty with no daemon to ask.
+pub(super) fn outlook(folders: &Folders, only: Option<&Name>) -> Result<BTreeMap<Name, Outlook>> {
+    match control::ask(&folders.run_dir, &Request::Outlook { agent: only.cloned() }) {
+        Err(error) if error.is::<Unreachable>() => Ok(BTreeMap::new()),
+        answer => answer,
+    }
+}
+
 pub(super) fn find(folders: &Folders, only: Option<&Name>) -> Result<Exposure> {
-    let agents: BTreeMap<Name, Vec<CgroupPath>> =
-        match control::ask(&folders.run_dir, &Request::Cgroups) {
-            Err(error) if error.is::<Unreachable>() => return Ok(Exposure::new()),
-            answer => answer?,
-        };
-    let cgroups = Cgroups::find()?;
-    let wanted = agents.into_iter().filter(|(name, _)| only.is_none_or(|only| only == name));
-    Ok(wanted.map(|(name, paths)| (name, WayAround::of(&cgroups, &paths))).collect())
+    let mut exposure = Exposure::new();
+    let agents = outlook(folders, only)?;
+    let Some(cgroups) = (!agents.is_empty()).then(Cgroups::find).transpose()? else {
+        return Ok(exposure);
+    };
+    for (name, outlook) in agents {
+        let mut ways = WayAround::of(&cgroups, &outlook.cgroups, &outlook.guard.namespaces);
+        ways.extend(outlook.by_policy);
+        exposure.insert(name, (outlook, ways));
+    }
+    Ok(exposure)
 }
 
 /// One line for each way, with the agents that have it.
 pub(super) fn warnings(exposure: &Exposure) -> impl Iterator<Item = String> {
-    let ways: BTreeSet<_> = exposure.values().flatten().collect();
+    let ways: BTreeSet<_> = exposure.values().flat_map(|(_, ways)| ways).collect();
     ways.into_iter().map(|way| {
-        let agents = exposure.iter().filter(|(_, ways)| ways.contains(way));
+        let agents = exposure.iter().filter(|(_, (_, ways))| ways.contains(way));
         format!("{}: {}", list(agents.map(|(name, _)| Scope::agent(name))), way.describe())
     })
 }

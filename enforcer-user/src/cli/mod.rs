@@ -52,12 +52,18 @@ enum Command {
     Ca(ca::Args),
     /// Say whether this host can run the enforcer, and what to change if not
     Doctor,
-    /// Refuse all of an agent's provider traffic and end its open streams
+    /// Refuse an agent's calls to providers and tools, and end its open streams
     ///
-    /// Its other traffic is untouched. The pause lasts until `resume`, through restarts and reboots,
-    /// and works with no daemon.
-    Pause(pause::Args),
-    /// Lift a pause, and close the agent's breaker
+    /// Its other traffic is untouched, unless it is isolated. The pause lasts until `resume`, through
+    /// restarts and reboots, and works with no daemon.
+    Pause {
+        #[command(flatten)]
+        agent: pause::Args,
+        /// Also drop every frame on each interface that it has to itself; exits 1 if it has none
+        #[arg(long)]
+        isolate: bool,
+    },
+    /// Lift a pause or an isolation, and close the agent's breaker
     Resume(pause::Args),
     /// Remove all hooks and pins, and stop the daemon
     ///
@@ -97,8 +103,8 @@ pub fn main() -> ExitCode {
         Command::Check(args) => check::run(&args),
         Command::Ca(args) => ca::run(&folders, &args),
         Command::Doctor => doctor::run(&folders),
-        Command::Pause(args) => pause::run(&folders, args, true),
-        Command::Resume(args) => pause::run(&folders, args, false),
+        Command::Pause { agent, isolate } => pause::run(&folders, agent, true, isolate),
+        Command::Resume(args) => pause::run(&folders, args, false, false),
         Command::Detach => detach::run(&folders),
         Command::ListPrice { model } => list_price(&model),
         Command::Completions { shell } => completions(shell),

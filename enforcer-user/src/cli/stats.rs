@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::exposure::{self, Exposure};
 use super::{ask_or_do, print};
-use crate::books::{AgentStats, Stats};
+use crate::books::{AgentStats, Stats, ToolStats};
 use crate::control::Request;
 use crate::folders::Folders;
 use crate::kernel::host;
@@ -31,12 +31,21 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(folders: &Folders, args: Args) -> Result<ExitCode> {
-    let mut stats = fetch(folders, args.agent.clone())?;
-    let exposure = exposure::find(folders, args.agent.as_ref())?;
-    stats
-        .agents
-        .iter_mut()
-        .for_each(|agent| agent.ways_around = exposure.get(&agent.name).cloned());
+    let (agent, mut has_daemon) = (args.agent.as_ref(), true);
+    let mut stats: Stats =
+        ask_or_do(folders, &Request::Stats { agent: args.agent.clone() }, |books| {
+            has_daemon = false;
+            books.stats(agent, host::now())
+        })?;
+    let exposure =
+        if has_daemon && !args.csv { exposure::find(folders, agent)? } else { Exposure::new() };
+    for agent in &mut stats.agents {
+        if let Some((outlook, ways)) = exposure.get(&agent.name) {
+            agent.ways_around = Some(ways.clone());
+            agent.guarded_interfaces = Some(outlook.guard.interfaces.clone());
+            agent.not_allowed.clone_from(&outlook.strays);
+        }
+    }
     if args.json {
         print(serde_json::to_string_pretty(&stats)?)?;
     } else if args.csv {
@@ -45,11 +54,6 @@ pub(super) fn run(folders: &Folders, args: Args) -> Result<ExitCode> {
         print(table(&stats, &exposure, host::now().wall))?;
     }
     Ok(ExitCode::SUCCESS)
-}
-
-pub(super) fn fetch(folders: &Folders, agent: Option<Name>) -> Result<Stats> {
-    let request = Request::Stats { agent: agent.clone() };
-    ask_or_do(folders, &request, |books| books.stats(agent.as_ref(), host::now()))
 }
 
 fn table(stats: &Stats, exposure: &Exposure, now: Timestamp) -> String {
@@ -73,7 +77,11 @@ fn table(stats: &Stats, exposure: &Exposure, now: Timestamp) -> String {
         let tokens_mark = mark(!agent.is_metered() || agent.estimated_tokens != 0);
         table.add_row([
             name.to_string(),
-            if agent.dry_run { "dry-run".into() } else { agent.state.clone() },
+            match agent {
+                AgentStats { dry_run: true, .. } => "dry-run".into(),
+                AgentStats { isolated: true, .. } => "isolated".into(),
+                _ => agent.state.clone(),
+            },
             connections.admitted.to_string(),
             connections.refused.to_string(),
             requests.admitted.to_string(),
@@ -84,6 +92,19 @@ fn table(stats: &Stats, exposure: &Exposure, now: Timestamp) -> String {
             format!("{tokens_mark}{}", agent.tokens.input + agent.tokens.output),
             format!("{}{}", mark(agent.estimated), dollars(agent.usd)),
         ]);
+        for ToolStats { name, state, connections, requests, bytes, .. } in &agent.tools {
+            let counts = [
+                connections.admitted,
+                connections.refused,
+                requests.admitted,
+                requests.held,
+                requests.refused,
+            ];
+            let cells = [format!("  {name}"), state.clone()]
+                .into_iter()
+                .chain(counts.map(|n| n.to_string()));
+            table.add_row(cells.chain([bytes.sent, bytes.received].map(size)));
+        }
         if agent.dry_run {
             notes += &format!(
                 "\n{name}: dry run; would have held or refused {} connections and {} requests",
@@ -95,6 +116,9 @@ fn table(stats: &Stats, exposure: &Exposure, now: Timestamp) -> String {
         }
         for block in agent.causes() {
             notes += &format!("\n{name}: {}", block.sentence(now));
+        }
+        if let Some(strays) = agent.not_allowed.as_ref().filter(|strays| !strays.is_empty()) {
+            notes += &format!("\n{name}: {}", strays.advice(agent.dry_run));
         }
     }
     notes.extend(exposure::warnings(exposure).map(|warning| format!("\n{warning}")));

@@ -25,7 +25,9 @@ pub(super) fn run(folders: &Folders, args: &Args) -> Result<ExitCode> {
         Err(error) if error.is::<Unreachable>() => without_daemon(folders, &error)?,
         answer => answer?,
     };
-    status.warnings.extend(exposure::warnings(&exposure::find(folders, None)?));
+    if status.daemon_pid.is_some() {
+        status.warnings.extend(exposure::warnings(&exposure::find(folders, None)?));
+    }
     if args.json {
         print(serde_json::to_string_pretty(&status)?)?;
         return Ok(exit_code(status.enforcing));

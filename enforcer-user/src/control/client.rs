@@ -27,8 +27,9 @@ pub(crate) fn ask<T: DeserializeOwned>(run_dir: &Path, request: &Request) -> Res
 fn exchange(run_dir: &Path, request: &Request) -> io::Result<String> {
     let patience = match request {
         // These can be done without the daemon, so a stuck one must not hold them up for long.
-        Request::Cgroups | Request::Stats { .. } | Request::Pause { .. } => 2,
-        Request::Status => 10,
+        Request::Stats { .. } | Request::Pause { isolate: false, .. } => 2,
+        // These may have to wait for the guard to pass the verifier.
+        Request::Status | Request::Outlook { .. } | Request::Pause { .. } => 10,
         // A daemon that is starting listens before its programs have passed the verifier.
         Request::Enter(_) | Request::Sweep | Request::Detach => 60,
     };

@@ -13,6 +13,8 @@ use serde::{Deserialize, Serialize};
 pub(crate) use client::{Unreachable, ask};
 pub(crate) use server::{Call, Server};
 
+use crate::discovery::{Coverage, Strays};
+use crate::kernel::WayAround;
 use crate::policy::{CgroupPath, Flags, Name};
 
 const SOCKET: &str = "control.sock";
@@ -24,10 +26,15 @@ pub(crate) enum Request {
     Status,
     /// Answered with `Stats`.
     Stats { agent: Option<Name> },
-    /// Answered with the cgroups of each agent, by its name.
-    Cgroups,
+    /// Answered with the [`Outlook`] of each agent that has a cgroup or an interface, by its name.
+    Outlook { agent: Option<Name> },
     /// Answered with the agent's `Stats`.
-    Pause { agent: Name, paused: bool },
+    Pause {
+        agent: Name,
+        paused: bool,
+        #[serde(default)]
+        isolate: bool,
+    },
     /// Enforces on a cgroup for as long as it has processes. Answered with warnings.
     Enter(Run),
     /// Lets go of the runs whose cgroups are empty.
@@ -42,6 +49,17 @@ pub(crate) struct Run {
     pub(crate) agent: Name,
     pub(crate) cgroup: CgroupPath,
     pub(crate) flags: Flags,
+}
+
+/// What the daemon knows of the ways that are open to an agent.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Outlook {
+    pub(crate) cgroups: Vec<CgroupPath>,
+    /// The way around that its egress and its mode leave.
+    pub(crate) by_policy: Option<WayAround>,
+    pub(crate) guard: Coverage,
+    /// `None` if its egress is open.
+    pub(crate) strays: Option<Strays>,
 }
 
 /// What `status --json` prints.

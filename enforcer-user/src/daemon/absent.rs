@@ -7,7 +7,7 @@ use super::memory::Memory;
 use crate::books::Books;
 use crate::folders::{Folders, Locks};
 use crate::kernel::sockets::Flows;
-use crate::kernel::{Cgroups, Pins, host};
+use crate::kernel::{Cgroups, Guards, Interface, Pins, host};
 use crate::ledger::Ledger;
 use crate::policy::{Name, Policy};
 
@@ -25,6 +25,19 @@ pub(crate) fn end_connections(folders: &Folders, books: &Books, agent: &Name) ->
         paths.extend(policy.roots.into_iter().filter(|_| *agent == Name::unclassified()));
     }
     Job::All(id).run(&Cgroups::find()?, &paths, &Flows::open(&Pins::at(&folders.pin_dir))?)
+}
+
+/// The interfaces on which the last daemon left a guard for an agent that is isolated.
+pub(crate) fn guarded_interfaces(
+    folders: &Folders,
+    books: &Books,
+    agent: &Name,
+) -> Result<Vec<Interface>> {
+    let pins = Pins::at(&folders.pin_dir);
+    match books.id_of(agent).filter(|_| Guards::are_pinned(&pins)) {
+        Some(id) => Ok(Guards::open(&pins)?.interfaces_of(id, true)),
+        None => Ok(Vec::new()),
+    }
 }
 
 /// Removes every hook and pin, and returns how many cgroups had hooks.

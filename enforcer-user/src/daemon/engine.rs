@@ -10,11 +10,11 @@ use tracing::{error, info, warn};
 use super::closer::{Closer, Job};
 use super::memory::Memory;
 use super::metering::Metering;
-use super::monitor::Monitor;
+use super::monitor::Monitors;
 use super::source::Source;
 use crate::books::{self, Accounts};
 use crate::control::Run;
-use crate::discovery::{Answers, Layout, Placement, Providers, Resolved};
+use crate::discovery::{Answers, Fences, Guarding, Layout, Placement, Providers, Resolved, Roster};
 use crate::folders::Folders;
 use crate::kernel::sockets::Flows;
 use crate::kernel::{Cgroups, Hooks, Lookups, Pins, Records};
@@ -33,6 +33,7 @@ pub(super) enum Duty {
     Addresses,
     Budgets,
     Listeners,
+    Guards,
 }
 
 impl Duty {
@@ -41,9 +42,10 @@ impl Duty {
             Self::Policy => "the policy file is in force again",
             Self::Ledger => "the ledger is up to date again",
             Self::Hooks => "the hooks are in place again",
-            Self::Addresses => "providers' addresses are listed again",
+            Self::Addresses => "addresses are listed again",
             Self::Budgets => "budgets and breakers are kept again",
             Self::Listeners => "metered connections are steered again",
+            Self::Guards => "the guards are in place again",
         }
     }
 }
@@ -58,12 +60,15 @@ pub(super) struct Engine {
     /// The policy's agents and those of the runs.
     pub(super) agents: BTreeMap<Name, Agent>,
     pub(super) layout: Layout,
+    pub(super) roster: Roster,
+    pub(super) fences: Fences,
+    pub(super) guarding: Guarding,
     pub(super) problems: BTreeMap<Duty, String>,
     pub(super) unresolved: Vec<String>,
     pub(super) over_soft_budget: BTreeMap<(Name, LimitKey), String>,
-    lookups: Lookups,
+    pub(super) lookups: Lookups,
     resolved: Resolved,
-    monitors: BTreeMap<Name, Monitor>,
+    monitors: Monitors,
 }
 
 impl Engine {
@@ -115,12 +120,15 @@ impl Engine {
             runs,
             agents: BTreeMap::new(),
             layout: Layout::new(),
+            roster: Roster::default(),
+            fences: Fences::open(pins)?,
+            guarding: Guarding::open(pins)?,
             problems: BTreeMap::new(),
             unresolved: Vec::new(),
             over_soft_budget: BTreeMap::new(),
             lookups,
             resolved,
-            monitors: BTreeMap::new(),
+            monitors: Monitors::default(),
         };
         for (scope, held) in engine.accounts.forfeit_holds(now)? {
             if scope.kind == Kind::Agent {
@@ -145,11 +153,12 @@ impl Engine {
             return Err(error);
         }
         // A name that was taken from a provider must not leave its addresses behind.
-        for (name, provider) in &old.policy.providers {
-            let current = self.source.policy.providers.get(name);
+        let destinations: BTreeMap<_, _> = self.source.policy.destinations().collect();
+        for (scope, provider) in old.policy.destinations() {
+            let current = destinations.get(&scope);
             let lost_a_name =
                 provider.hosts.iter().any(|h| current.is_none_or(|p| !p.hosts.contains(h)));
-            let id = self.accounts.directory.find(&Scope::new(Kind::Provider, name));
+            let id = self.accounts.directory.find(&scope);
             id.filter(|_| lost_a_name).into_iter().for_each(|id| self.resolved.forget(id));
         }
         self.over_soft_budget.clear();
@@ -177,6 +186,7 @@ impl Engine {
             let _ = self.apply(now);
             return Err(error);
         }
+        self.guard(now);
         info!("agent {name} is running in the cgroup {}", run.cgroup);
         let mut warnings =
             self.source.policy.surprises(self.agents.get_key_value(&name).into_iter());
@@ -202,21 +212,32 @@ impl Engine {
         let applied = if is_stale { self.apply(now) } else { Ok(()) };
         let outcome = applied.and(self.place());
         self.report(Duty::Hooks, outcome);
+        self.guard(now);
     }
 
     pub(super) fn names_to_resolve(&self) -> BTreeSet<String> {
-        Providers::of(&self.source.policy, &self.accounts.directory).names_to_resolve()
+        let providers = Providers::of(&self.source.policy, &self.accounts.directory);
+        &providers.names_to_resolve() | &self.fences.names_to_resolve()
     }
 
     pub(super) fn learn(&mut self, answers: &Answers, now: Now) {
         let providers = Providers::of(&self.source.policy, &self.accounts.directory);
-        let unresolved = providers.learn(answers, &mut self.resolved, now.boot);
+        let mut unresolved = providers.learn(answers, &mut self.resolved, now.boot);
+        let allowed = self.fences.names_to_resolve();
+        let lost =
+            list(allowed.iter().filter(|&name| answers.get(name).is_some_and(Result::is_err)));
+        unresolved.extend((!lost.is_empty()).then(|| {
+            format!(
+                "allowed names do not resolve ({lost}), so only an agent's own lookup admits them"
+            )
+        }));
         for warning in unresolved.iter().filter(|warning| !self.unresolved.contains(warning)) {
             warn!("{warning}");
         }
         self.unresolved = unresolved;
         let listings = providers.listings(&self.resolved);
         let outcome = self.lookups.set_listings(&self.accounts.records, &listings);
+        let outcome = outcome.and(self.fences.learn(answers, &self.accounts.records, now.boot));
         self.report(Duty::Addresses, outcome);
     }
 
@@ -300,23 +321,21 @@ impl Engine {
         self.metering.configure(&self.source, &agents, &self.accounts, &mut self.lookups)?;
 
         let Accounts { records, directory, .. } = &self.accounts;
-        let mut layout: Layout = policy.roots.iter().map(|root| (root.clone(), None)).collect();
-        let mut monitors = BTreeMap::new();
-        for (name, agent) in &agents {
-            let id = directory.find(&Scope::agent(name)).context("an agent has no account")?;
-            layout.extend(agent.cgroups.iter().map(|path| (path.clone(), Some(id))));
-            let account = records.account(id)?;
-            let monitor = self.monitors.remove(name).unwrap_or_else(|| Monitor::new(id, account));
-            monitors.insert(name.clone(), monitor);
-        }
+        let watched = policy.limits_of(agents.iter()).filter_map(|(scope, _)| {
+            let rule = match scope.kind {
+                Kind::Agent => agents.get(&scope.name)?.breaker,
+                Kind::Purse => None,
+                _ => return None,
+            };
+            Some((scope.clone(), directory.find(&scope)?, rule))
+        });
+        self.monitors.cover(records, watched)?;
         let providers = Providers::of(policy, directory);
-        for (id, provider) in providers.iter() {
-            layout.extend(provider.cgroups.iter().map(|path| (path.clone(), Some(id))));
-        }
-        (self.agents, self.monitors, self.layout) = (agents, monitors, layout);
-
+        self.lookups.set_purses(&self.accounts.purses())?;
         self.lookups.set_names(records, providers.name_rows(policy))?;
         self.lookups.set_listings(records, &providers.listings(&self.resolved))?;
+        self.agents = agents;
+        self.lay_out(now)?;
         self.listen(now)?;
         self.place()
     }
@@ -327,13 +346,7 @@ impl Engine {
     }
 
     fn watch_agents(&mut self, now: Now) -> Result<()> {
-        let mut newly_paused = Vec::new();
-        for ((name, monitor), agent) in self.monitors.iter_mut().zip(self.agents.values()) {
-            monitor.observe(&self.accounts.records, name, agent, now)?;
-            newly_paused
-                .extend(monitor.is_newly_paused(&self.accounts.records)?.then_some(monitor.id));
-        }
-        for agent in newly_paused {
+        for agent in self.monitors.observe(&self.accounts.records, now)? {
             self.closer.end(self.cgroups_of(agent), Job::All(agent));
             self.metering.proxy.iter().for_each(|proxy| proxy.end_calls_of(agent));
         }
@@ -358,15 +371,8 @@ impl Engine {
 
     /// Where the agent's sockets can be. For `unclassified` that is below any root.
     fn cgroups_of(&self, agent: AccountId) -> Vec<CgroupPath> {
-        let is_unclassified =
-            self.monitors.get(&Name::unclassified()).is_some_and(|m| m.id == agent);
-        let matches =
-            |owner: &Option<AccountId>| owner.map_or(is_unclassified, |owner| owner == agent);
-        self.layout
-            .iter()
-            .filter(|(_, owner)| matches(owner))
-            .map(|(path, _)| path.clone())
-            .collect()
+        let own = self.roster.cgroups.iter().filter(|(_, owner)| **owner == agent);
+        own.map(|(path, _)| path.clone()).collect()
     }
 
     fn check_soft_budgets(&mut self, scope: &Scope, now: Now) -> Result<()> {

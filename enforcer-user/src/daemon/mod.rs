@@ -7,6 +7,7 @@ mod memory;
 mod metering;
 mod monitor;
 mod policy_file;
+mod reach;
 mod serve;
 mod source;
 mod status;
@@ -15,7 +16,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 
-pub(crate) use absent::{detach, end_connections};
+pub(crate) use absent::{detach, end_connections, guarded_interfaces};
 
 use self::engine::Engine;
 use self::policy_file::PolicyFile;

@@ -1,4 +1,6 @@
-//! Watches one agent: runs its breaker, and says in the log what stands in its way.
+//! Watches agents: runs their breakers, and says in the log what stands in their way.
+
+use std::collections::BTreeMap;
 
 use anyhow::Result;
 use enforcer_common::account::Account;
@@ -7,15 +9,48 @@ use tracing::{info, warn};
 
 use crate::books::{AgentStats, Block, Reason};
 use crate::kernel::Records;
-use crate::policy::{Agent, Name};
+use crate::policy::{BreakerRule, Kind, Name, Scope};
 use crate::quota::{Breaker, Change, Now, Usage};
 use crate::text::span;
 
 /// An agent that runs into the same thing again is logged at most this often.
 const REPEAT: Nanos = Nanos::from_secs(10);
 
-pub(super) struct Monitor {
-    pub(super) id: AccountId,
+/// One for each agent, and one for each of its purses.
+#[derive(Default)]
+pub(super) struct Monitors(BTreeMap<Scope, Monitor>);
+
+impl Monitors {
+    /// Watches exactly these accounts. One that was watched before carries on.
+    pub(super) fn cover(
+        &mut self,
+        records: &Records,
+        accounts: impl Iterator<Item = (Scope, AccountId, Option<BreakerRule>)>,
+    ) -> Result<()> {
+        let mut before = std::mem::take(&mut self.0);
+        for (scope, id, rule) in accounts {
+            let account = records.account(id)?;
+            let monitor = before.remove(&scope).unwrap_or_else(|| Monitor::new(id, account));
+            self.0.insert(scope, Monitor { rule, ..monitor });
+        }
+        Ok(())
+    }
+
+    /// Returns the agents that have just been paused.
+    pub(super) fn observe(&mut self, records: &Records, now: Now) -> Result<Vec<AccountId>> {
+        let mut newly_paused = Vec::new();
+        for (scope, monitor) in &mut self.0 {
+            monitor.observe(records, scope, now)?;
+            let is_news = scope.kind == Kind::Agent && monitor.is_newly_paused(records)?;
+            newly_paused.extend(is_news.then_some(monitor.id));
+        }
+        Ok(newly_paused)
+    }
+}
+
+struct Monitor {
+    id: AccountId,
+    rule: Option<BreakerRule>,
     breaker: Breaker,
     last_active: u64,
     was_paused: bool,
@@ -24,9 +59,10 @@ pub(super) struct Monitor {
 }
 
 impl Monitor {
-    pub(super) fn new(id: AccountId, account: &Account) -> Self {
+    fn new(id: AccountId, account: &Account) -> Self {
         Self {
             id,
+            rule: None,
             breaker: Breaker::adopt(&account.gate),
             last_active: 0,
             was_paused: false,
@@ -35,15 +71,9 @@ impl Monitor {
         }
     }
 
-    pub(super) fn observe(
-        &mut self,
-        records: &Records,
-        name: &Name,
-        agent: &Agent,
-        now: Now,
-    ) -> Result<()> {
-        let account = records.account(self.id)?;
-        if let Some(rule) = agent.breaker {
+    fn observe(&mut self, records: &Records, scope: &Scope, now: Now) -> Result<()> {
+        let (account, name) = (records.account(self.id)?, &scope.name);
+        if let Some(rule) = self.rule {
             let cooldown = || span(rule.cooldown);
             match self.breaker.observe(&account.gate, rule, now.boot) {
                 Some(Change::Opened { refusals }) => warn!(
@@ -71,25 +101,26 @@ impl Monitor {
         let usages = [std::mem::replace(&mut self.counted, counted), counted];
         let [before, after] = usages.map(|usage| AgentStats::of(name.clone(), None, usage));
         if let Some(setback) = after.setback_since(&before) {
-            self.log(name, setback, cause(records, name, account, now)?, now);
+            let agent = scope.as_purse().map_or_else(|| name.clone(), |(agent, _)| agent);
+            self.log(scope, setback, cause(records, &agent, account, now)?, now);
         }
         Ok(())
     }
 
     /// Read from the kernel, so that it also holds for a pause that was set with no daemon.
-    pub(super) fn is_newly_paused(&mut self, records: &Records) -> Result<bool> {
+    fn is_newly_paused(&mut self, records: &Records) -> Result<bool> {
         let account = records.account(self.id)?;
         let is_paused = account.paused.get() != 0 && account.dry_run.get() == 0;
         Ok(!std::mem::replace(&mut self.was_paused, is_paused) && is_paused)
     }
 
-    fn log(&mut self, name: &Name, outcome: &'static str, block: Option<Block>, now: Now) {
+    fn log(&mut self, scope: &Scope, outcome: &'static str, block: Option<Block>, now: Now) {
         let Some(block) = block else { return };
         let is_repeat = self.logged.as_ref().is_some_and(|(at, logged, message)| {
             now.boot - *at < REPEAT && *logged == outcome && *message == block.message
         });
         if !is_repeat {
-            warn!("agent {name} {outcome}: {}", block.sentence(now.wall));
+            warn!("{scope} {outcome}: {}", block.sentence(now.wall));
             self.logged = Some((now.boot, outcome, block.message));
         }
     }

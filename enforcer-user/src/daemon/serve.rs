@@ -1,10 +1,11 @@
 //! The event loop.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
 use enforcer_common::Nanos;
+use enforcer_common::account::Pause;
 use serde_json::{Value, to_value};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::JoinSet;
@@ -18,7 +19,7 @@ use super::source::Source;
 use crate::control::{Call, Request, Server};
 use crate::discovery::{Answers, CgroupWatch, resolve};
 use crate::folders::{Folders, Locks};
-use crate::kernel::{Feeds, host, process, readiness_of};
+use crate::kernel::{Feeds, host, interfaces, process, readiness_of};
 use crate::quota::Now;
 use crate::text::count;
 
@@ -43,8 +44,11 @@ pub(super) struct Daemon {
     server: Server,
     file: Option<PolicyFile>,
     watch: CgroupWatch,
+    interfaces: interfaces::Watch,
     signals: [Signal; 3],
     lookups: JoinSet<Answers>,
+    /// The names of the latest lookup.
+    asked: BTreeSet<String>,
     is_first_try: bool,
     /// Calls whose answer would be stale while the policy or its names are still being read.
     waiting: Vec<Call>,
@@ -72,8 +76,10 @@ impl Daemon {
             server,
             file,
             watch: CgroupWatch::new()?,
+            interfaces: interfaces::Watch::new()?,
             signals: [hangup?, interrupt?, terminate?],
             lookups: JoinSet::new(),
+            asked: BTreeSet::new(),
             is_first_try: false,
             waiting: Vec::new(),
             fold_at: Nanos::ZERO,
@@ -109,6 +115,7 @@ impl Daemon {
         let events = readiness_of(&self.feeds.events)?;
         let log = readiness_of(&self.feeds.log)?;
         let cgroups = readiness_of(&self.watch)?;
+        let interfaces = readiness_of(&self.interfaces)?;
         let mut tick = interval(TICK);
         tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
 
@@ -131,6 +138,12 @@ impl Daemon {
                     self.watch.drain();
                     ready?.clear_ready();
                     self.rescan(host::now());
+                }
+                ready = interfaces.readable() => {
+                    self.interfaces.drain();
+                    ready?.clear_ready();
+                    self.engine.guarding.forget_interfaces();
+                    self.engine.guard(host::now());
                 }
                 Some(Ok(answers)) = self.lookups.join_next() => {
                     self.engine.learn(&answers, host::now());
@@ -200,27 +213,35 @@ impl Daemon {
         Ok(match request {
             Request::Status => {
                 self.rescan(now);
-                to_value(self.engine.status(self.file.as_ref().map(PolicyFile::path))?)?
+                to_value(self.engine.status(self.file.as_ref().map(PolicyFile::path), now)?)?
             }
             Request::Stats { agent } => {
                 to_value(self.engine.accounts.books().stats(agent.as_ref(), now)?)?
             }
-            Request::Cgroups => {
-                let placed =
-                    self.engine.agents.iter().filter(|(_, agent)| !agent.cgroups.is_empty());
-                to_value(
-                    placed.map(|(name, agent)| (name, &agent.cgroups)).collect::<BTreeMap<_, _>>(),
-                )?
+            Request::Outlook { agent } => {
+                self.look_afresh(now);
+                to_value(self.engine.outlook(agent.as_ref())?)?
             }
-            Request::Pause { agent, paused } => {
+            &Request::Pause { ref agent, paused, isolate } => {
+                // Who shares which interface has to be known before any is cut off.
+                if isolate {
+                    self.look_afresh(now);
+                }
                 let mut books = self.engine.accounts.books();
-                books.set_paused(agent, *paused)?;
-                info!("agent {agent} is {}", if *paused { "paused" } else { "resumed" });
+                let stored = books.set_paused(agent, Pause::asked_for(paused, isolate));
                 let stats = books.stats(Some(agent), now)?;
+                info!("agent {agent} is {}", if paused { "paused" } else { "resumed" });
                 self.engine.observe(now);
-                to_value(stats)?
+                self.engine.guard(now);
+                stored.and(Ok(to_value(stats)?))?
             }
-            Request::Enter(run) => to_value(self.engine.enter(run.clone(), now)?)?,
+            Request::Enter(run) => {
+                let warnings = self.engine.enter(run.clone(), now)?;
+                if !self.engine.names_to_resolve().is_subset(&self.asked) {
+                    self.resolve(FIRST_TRY, now);
+                }
+                to_value(warnings)?
+            }
             Request::Detach => bail!("the event loop detaches, since it has to stop for that"),
             Request::Sweep => {
                 // A run may end within one tick, and its refusals belong in the log all the same.
@@ -236,6 +257,13 @@ impl Daemon {
         self.rescan_at = now.boot + RESCAN;
         self.watch.cover(&self.engine.placement.cgroups, self.engine.layout.keys());
         self.engine.rescan(now);
+    }
+
+    /// Nothing tells the daemon of a change inside an agent's network, so an answer must not rest on
+    /// what it saw before.
+    fn look_afresh(&mut self, now: Now) {
+        self.engine.guarding.forget_interfaces();
+        self.engine.guard(now);
     }
 
     fn check_file(&mut self, now: Now) {
@@ -265,6 +293,7 @@ impl Daemon {
         for warning in self.engine.source.policy.advice(self.engine.agents.iter()) {
             warn!("{warning}");
         }
+        self.engine.guarding.forget_interfaces();
         self.rescan(now);
         process::release_freed_memory();
         self.is_first_try = true;
@@ -275,6 +304,7 @@ impl Daemon {
         self.resolve_at = now.boot + RESOLVE;
         // Dropping the old set cancels a lookup of the names of an earlier policy.
         self.lookups = JoinSet::new();
-        self.lookups.spawn(resolve(self.engine.names_to_resolve(), patience));
+        self.asked = self.engine.names_to_resolve();
+        self.lookups.spawn(resolve(self.asked.clone(), patience));
     }
 }

@@ -10,20 +10,30 @@ use super::engine::Engine;
 use crate::control::Status;
 use crate::policy::{Name, Scope};
 use crate::proxy::Proxy;
+use crate::quota::Now;
 use crate::text::{count, list};
 
 impl Engine {
-    pub(super) fn status(&self, policy_file: Option<&Path>) -> Result<Status> {
+    pub(super) fn status(&self, policy_file: Option<&Path>, now: Now) -> Result<Status> {
         let proxy = self.metering.proxy.iter();
-        let failures =
-            self.placement.failures.iter().chain(proxy.clone().flat_map(Proxy::problems));
-        let problems: Vec<_> = self.problems.values().chain(failures).cloned().collect();
+        let failures = self
+            .placement
+            .failures
+            .iter()
+            .chain(&self.guarding.failures)
+            .chain(proxy.clone().flat_map(Proxy::problems));
+        let mut problems: Vec<_> = self.problems.values().chain(failures).cloned().collect();
+        problems.extend(self.unnamed_sidecars(now.boot));
         let mut warnings = Vec::new();
         if !self.placement.missing.is_empty() {
             warnings.push(format!(
                 "waiting for cgroups that do not exist yet: {}",
                 list(&self.placement.missing)
             ));
+        }
+        if !self.guarding.missing.is_empty() {
+            let missing = list(&self.guarding.missing);
+            warnings.push(format!("waiting for interfaces that do not exist yet: {missing}"));
         }
         warnings.extend(self.about_agents()?);
         warnings.extend(proxy.flat_map(Proxy::notes));
@@ -55,6 +65,12 @@ impl Engine {
             };
             let account = self.accounts.records.account(id)?;
             paused.extend((account.paused.get() != 0).then_some(name));
+            if account.is_isolated() {
+                let gaps = self.guarding.coverage(id, &self.accounts.records)?.gaps.into_iter();
+                warnings.extend(
+                    gaps.map(|gap| format!("agent {name} is not wholly isolated: it {gap}")),
+                );
+            }
             let calls = [Counter::RequestsAdmitted, Counter::RequestsRefused]
                 .map(|c| account.counter(c).get());
             if *name == Name::unclassified() && calls != [0, 0] {

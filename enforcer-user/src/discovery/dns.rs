@@ -1,4 +1,4 @@
-//! The addresses behind providers' names, for connections that carry no name.
+//! The addresses behind the policy's names, for connections that carry no name and for allowlists.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr};
@@ -8,6 +8,7 @@ use enforcer_common::{AccountId, Nanos};
 use hickory_resolver::config::{NameServerConfig, ResolverConfig};
 use hickory_resolver::net::runtime::TokioRuntimeProvider;
 use hickory_resolver::proto::rr::RecordType;
+use hickory_resolver::system_conf::read_system_conf;
 use hickory_resolver::{Resolver, TokioResolver};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
@@ -22,11 +23,8 @@ pub(crate) type Answers = BTreeMap<String, Result<Vec<IpAddr>, String>>;
 
 /// Looks all names up at once. Reads `resolv.conf` and `hosts` afresh, since both can change.
 pub(crate) async fn resolve(names: BTreeSet<String>, patience: Duration) -> Answers {
-    // Where `resolv.conf` names no server, the C library asks localhost and still reads `hosts`.
     let builder = Resolver::builder_tokio().unwrap_or_else(|_| {
-        let localhost = vec![NameServerConfig::udp_and_tcp(Ipv4Addr::LOCALHOST.into())];
-        let config = ResolverConfig::from_parts(None, Vec::new(), localhost);
-        Resolver::builder_with_config(config, TokioRuntimeProvider::default())
+        Resolver::builder_with_config(localhost(), TokioRuntimeProvider::default())
     });
     let resolver = builder.build().map_err(|error| error.to_string());
     let mut lookups = JoinSet::new();
@@ -38,6 +36,18 @@ pub(crate) async fn resolve(names: BTreeSet<String>, patience: Duration) -> Answ
         });
     }
     lookups.join_all().await.into_iter().collect()
+}
+
+/// The servers that the host's own clients ask.
+pub(super) fn name_servers() -> Vec<IpAddr> {
+    let config = read_system_conf().map_or_else(|_| localhost(), |(config, _)| config);
+    config.name_servers().iter().map(|server| server.ip).collect()
+}
+
+/// Where `resolv.conf` names no server, the C library asks localhost and still reads `hosts`.
+fn localhost() -> ResolverConfig {
+    let servers = vec![NameServerConfig::udp_and_tcp(Ipv4Addr::LOCALHOST.into())];
+    ResolverConfig::from_parts(None, Vec::new(), servers)
 }
 
 /// Each family has its own deadline, so that an answer for one is not lost to silence on the other.

@@ -1,11 +1,18 @@
-//! Finds out where agents and providers are, and tells the kernel.
+//! Finds out where agents, their interfaces and their destinations are, and tells the kernel.
 
 mod dns;
+mod fences;
+mod guarding;
 mod placement;
 mod providers;
+mod strays;
+pub(crate) mod tenants;
 mod watch;
 
 pub(crate) use dns::{Answers, Resolved, resolve};
+pub(crate) use fences::Fences;
+pub(crate) use guarding::{Coverage, Guarding, Roster};
 pub(crate) use placement::{Layout, Placement};
 pub(crate) use providers::Providers;
+pub(crate) use strays::Strays;
 pub(crate) use watch::CgroupWatch;

@@ -8,20 +8,19 @@ use enforcer_common::{AccountId, Nanos};
 
 use super::{Answers, Resolved};
 use crate::kernel::{Directory, ListingKey};
-use crate::policy::{Kind, NameState, Policy, Provider, Scope};
+use crate::policy::{NameState, Policy, Provider};
 use crate::text::list;
 
-/// The ports on which a resolved address decides, where the policy names none.
-const WEB_PORTS: [u16; 2] = [443, 80];
-const EVERY_PORT: [u16; 1] = [0];
+pub(super) const EVERY_PORT: u16 = 0;
 
-/// The policy's providers with their accounts, in the policy's order.
-pub(crate) struct Providers<'a>(Vec<(AccountId, &'a Provider)>);
+/// The policy's providers and tools with their accounts, in the policy's order, and how many of them
+/// are providers.
+pub(crate) struct Providers<'a>(Vec<(AccountId, &'a Provider)>, usize);
 
 impl<'a> Providers<'a> {
     pub(crate) fn of(policy: &'a Policy, directory: &Directory) -> Self {
-        let id = |name| directory.find(&Scope::new(Kind::Provider, name)).unwrap_or_default();
-        Self(policy.providers.iter().map(|(name, provider)| (id(name), provider)).collect())
+        let with_id = |(scope, provider)| (directory.find(&scope).unwrap_or_default(), provider);
+        Self(policy.destinations().map(with_id).collect(), policy.providers.len())
     }
 
     pub(crate) fn name_rows(&self, policy: &Policy) -> Vec<NameRow> {
@@ -42,6 +41,8 @@ impl<'a> Providers<'a> {
         let mut routes = BTreeMap::new();
         for port in policy.steered_ports() {
             routes.insert(ListingKey::every_address(port), true);
+        }
+        for port in policy.steered_ports().into_iter().chain([EVERY_PORT]) {
             routes.extend(policy.direct.iter().map(|&range| (ListingKey::new(range, port), false)));
         }
         routes
@@ -89,16 +90,19 @@ impl<'a> Providers<'a> {
     pub(crate) fn listings(&self, resolved: &Resolved) -> BTreeMap<ListingKey, Listing> {
         let mut listings = BTreeMap::new();
         for &(id, provider) in &self.0 {
-            for (&range, &port) in pairs(&provider.addresses, ports(provider, &EVERY_PORT)) {
+            let ports = if provider.ports.is_empty() { &[EVERY_PORT] } else { &provider.ports[..] };
+            for (&range, &port) in pairs(&provider.addresses, ports) {
                 listings.insert(ListingKey::new(range, port), Listing::exclusive(id));
             }
         }
-        // Where two providers resolve to one address, the one that the policy wrote of has it.
+        // Where two providers resolve to one address, the one that the policy wrote of has it. A tool
+        // comes after them all, or a call with no name would escape the agent's own limits.
         let mut by_claim = self.0.clone();
-        by_claim.sort_by_key(|(_, provider)| !provider.hosts.iter().any(|host| host.is_written()));
+        by_claim[..self.1]
+            .sort_by_key(|(_, provider)| !provider.hosts.iter().any(|host| host.is_written()));
         for (id, provider) in by_claim {
             let addresses: Vec<_> = resolved.of(id).collect();
-            for (&address, &port) in pairs(&addresses, ports(provider, &WEB_PORTS)) {
+            for (&address, &port) in pairs(&addresses, provider.ports_by_name()) {
                 let is_listed = |(_, other): &(_, &Provider)| {
                     (other.ports.is_empty() || other.ports.contains(&port))
                         && other.addresses.iter().any(|range| range.contains(&address))
@@ -115,10 +119,6 @@ impl<'a> Providers<'a> {
 }
 
 const STILL: &str = "TLS is still limited by name, but connections with no name are not";
-
-fn ports<'a>(provider: &'a Provider, usual: &'a [u16]) -> &'a [u16] {
-    if provider.ports.is_empty() { usual } else { &provider.ports }
-}
 
 fn pairs<'a, A, B>(left: &'a [A], right: &'a [B]) -> impl Iterator<Item = (&'a A, &'a B)> {
     left.iter().flat_map(move |a| right.iter().map(move |b| (a, b)))

@@ -60,6 +60,27 @@ impl Cgroups {
         networks.into_values().flatten().collect()
     }
 
+    /// The processes in and below `path`, each with its cgroup.
+    pub(crate) fn processes(&self, path: &CgroupPath) -> Vec<(String, Pid)> {
+        let mut processes = Vec::new();
+        for folder in self.subtree(path.as_str()) {
+            let ids = fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
+            let ids = ids.lines().filter_map(|id| id.parse().ok()).map(Pid::from_raw);
+            processes.extend(ids.map(|id| (self.path_of(&folder), id)));
+        }
+        processes
+    }
+
+    /// Where the cgroup `id` is, if that is in or below `path`.
+    pub(crate) fn locate(&self, id: CgroupId, path: &CgroupPath) -> Option<String> {
+        let is_it = |folder: &PathBuf| fs::metadata(folder).is_ok_and(|facts| facts.ino() == id.0);
+        self.subtree(path.as_str()).find(is_it).map(|folder| self.path_of(&folder))
+    }
+
+    fn path_of(&self, folder: &Path) -> String {
+        format!("/{}", folder.strip_prefix(&self.mount).unwrap_or(folder).display())
+    }
+
     /// The folders in `/proc` of the ids that the file `list` has, in and below `paths`.
     pub(super) fn members(
         &self,

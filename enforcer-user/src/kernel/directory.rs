@@ -59,6 +59,9 @@ impl Directory {
         account.held.iter().for_each(|word| word.set(0));
         account.set_mode(Mode::Kernel);
         account.paused.set(0);
+        account.fence.set(0);
+        account.learned.set(0);
+        account.conduits.set(0);
         account.gate.open_until.set(0);
         account.last_active.set(now.boot.0);
         account.last_spent.set(now.boot.0);

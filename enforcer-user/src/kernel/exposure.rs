@@ -28,6 +28,7 @@ pub(crate) enum WayAround {
     LeavesCgroup,
     PacketSockets,
     OpenEgress,
+    Fronting,
 }
 
 impl WayAround {
@@ -41,15 +42,19 @@ impl WayAround {
             Self::LeavesCgroup => {
                 "can leave its cgroup, through a writable cgroup mount or systemd"
             }
-            Self::PacketSockets => "has CAP_NET_RAW, and the hooks do not see packet sockets",
+            Self::PacketSockets => "can use packet sockets, on an interface that has no guard",
             Self::OpenEgress => "egress is open, so it could reach a provider through a relay",
+            Self::Fronting => {
+                "is in kernel mode, so it could ask a server that an allowed name leads to for another site"
+            }
         }
     }
 
-    pub(crate) fn of(cgroups: &Cgroups, paths: &[CgroupPath]) -> BTreeSet<Self> {
+    /// `guarded` are the network namespaces whose every way out has a guard.
+    pub(crate) fn of(cgroups: &Cgroups, paths: &[CgroupPath], guarded: &[u64]) -> BTreeSet<Self> {
         let processes =
             cgroups.members(paths, "cgroup.procs").take(MOST_PROCESSES).filter_map(Process::at);
-        processes.flat_map(|process| process.ways(paths)).chain([Self::OpenEgress]).collect()
+        processes.flat_map(|process| process.ways(paths, guarded)).collect()
     }
 }
 
@@ -63,11 +68,17 @@ impl Process {
         Some(Self { status: Status::from_file(folder.join("status")).ok()?, folder })
     }
 
-    fn ways(&self, own: &[CgroupPath]) -> Vec<WayAround> {
-        let users =
-            |folder: &Path| fs::metadata(folder.join("ns/user")).map(|facts| facts.ino()).ok();
-        let is_privileged = self.status.capprm & OVER_THE_KERNEL != 0
-            && users(&self.folder) == users("/proc/self".as_ref());
+    fn ways(&self, own: &[CgroupPath], guarded: &[u64]) -> Vec<WayAround> {
+        let namespace = |folder: &Path, kind| fs::metadata(folder.join(kind)).map(|f| f.ino()).ok();
+        let [users, network] = ["ns/user", "ns/net"].map(|kind| namespace(&self.folder, kind));
+        let [hosts_users, hosts_network] =
+            ["ns/user", "ns/net"].map(|kind| namespace("/proc/self".as_ref(), kind));
+        // gVisor is handed its packet socket, and needs no right to make one.
+        let has_packet_socket = network != hosts_network
+            && fs::read_to_string(self.folder.join("net/packet"))
+                .is_ok_and(|list| list.lines().count() > 1);
+        let is_guarded = network.is_some_and(|network| guarded.contains(&network));
+        let is_privileged = self.status.capprm & OVER_THE_KERNEL != 0 && users == hosts_users;
         let sockets =
             ["run", "var/run"].map(|run| RUNTIME_SOCKETS.map(|socket| format!("{run}/{socket}")));
         let managers = [
@@ -92,7 +103,10 @@ impl Process {
                 managers.iter().any(|path: &String| self.can_write(path)) || { mounts }
                     .any(leads_out),
             ),
-            (WayAround::PacketSockets, self.status.capprm & NET_RAW != 0),
+            (
+                WayAround::PacketSockets,
+                !is_guarded && (self.status.capprm & NET_RAW != 0 || has_packet_socket),
+            ),
         ];
         found.into_iter().filter_map(|(way, is_open)| is_open.then_some(way)).collect()
     }

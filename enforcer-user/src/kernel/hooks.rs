@@ -30,15 +30,44 @@ const PROGRAMS: [&str; 6] = [
     "enforcer_conn4",
     "enforcer_conn6",
 ];
+/// Those of the allowlist, which have to run after the others. The verifier takes its time, so they
+/// are loaded only once an agent has one.
+const FENCE: [&str; 5] =
+    ["enforcer_new", "enforcer_dns", "enforcer_allow", "enforcer_allow4", "enforcer_allow6"];
 /// The maps that outlive the daemon.
-const MAPS: [&str; 13] = [
-    "ACCOUNTS", "LIMITS", "RINGS", "NAMES", "LISTINGS", "CGROUPS", "UNKNOWN", "EVENTS", "FLOWS",
-    "ROUTES", "NETWORKS", "DIALS", "CONFIG",
+const MAPS: [&str; 25] = [
+    "ACCOUNTS",
+    "LIMITS",
+    "RINGS",
+    "NAMES",
+    "LISTINGS",
+    "CGROUPS",
+    "UNKNOWN",
+    "EVENTS",
+    "FLOWS",
+    "ROUTES",
+    "NETWORKS",
+    "DIALS",
+    "PURSES",
+    "CAPTURES",
+    "RANGES",
+    "DOMAINS",
+    "CLAIMS",
+    "SPOTS",
+    "STRAYS",
+    "STRAY_NAMES",
+    "PASSAGES",
+    "POSTS",
+    "CONDUITS",
+    "EXPECTED",
+    "CONFIG",
 ];
 
 pub(crate) struct Hooks {
     object: Ebpf,
     pins: Pins,
+    /// Whether cgroups get the allowlist's hooks too.
+    pub(crate) is_fencing: bool,
 }
 
 /// What the hooks send to the daemon.
@@ -57,7 +86,8 @@ impl Hooks {
         let mut object = load_object(Some(pins))?;
         let log = EbpfLogger::init(&mut object).context("cannot read the hooks' log")?;
         let events = RingBuf::try_from(Map::RingBuf(MapData::from_pin(pins.map("EVENTS"))?))?;
-        let mut hooks = Self { object, pins: pins.clone() };
+        let mut hooks = Self { object, pins: pins.clone(), is_fencing: false };
+        PROGRAMS.iter().try_for_each(|name| hooks.program(name).map(drop))?;
         for (cgroup, name) in pins.attached()? {
             let program = hooks.program(&name)?.fd()?.as_fd();
             match Link::open(&pins.link(cgroup, &name))?.update(program) {
@@ -71,7 +101,7 @@ impl Hooks {
 
     /// Puts the programs through the verifier, and pins and attaches nothing.
     pub(crate) fn verify() -> Result<()> {
-        load_object(None).map(drop)
+        load_object(None)?.programs_mut().try_for_each(|(name, program)| load(name, program))
     }
 
     /// The cgroups that have any of the hooks, and those that have all of them.
@@ -79,22 +109,24 @@ impl Hooks {
         let links = self.pins.attached()?;
         let any: BTreeSet<_> = links.iter().map(|&(cgroup, _)| cgroup).collect();
         let has_all =
-            |&&cgroup: &&CgroupId| PROGRAMS.iter().all(|&p| links.contains(&(cgroup, p.into())));
+            |&&cgroup: &&CgroupId| self.wanted().all(|p| links.contains(&(cgroup, p.into())));
         let all = any.iter().filter(has_all).copied().collect();
         Ok((any, all))
     }
 
-    /// Attaches all of the hooks, or none.
+    /// Attaches the hooks that a cgroup lacks. One that had none gets all of them, or none.
     pub(crate) fn attach(&mut self, id: CgroupId, cgroup: &File) -> Result<()> {
-        let attached = PROGRAMS.iter().try_for_each(|name| self.attach_one(name, id, cgroup));
-        if attached.is_err() {
+        let is_new = !self.pins.link(id, PROGRAMS[0]).exists();
+        let attached = self.wanted().try_for_each(|name| self.attach_one(name, id, cgroup));
+        if attached.is_err() && is_new {
             self.detach(id)?;
         }
         attached
     }
 
     pub(crate) fn detach(&self, cgroup: CgroupId) -> Result<()> {
-        let mut pinned = PROGRAMS.iter().rev().filter(|name| self.pins.link(cgroup, name).exists());
+        let all = PROGRAMS.iter().chain(&FENCE);
+        let mut pinned = all.rev().filter(|name| self.pins.link(cgroup, name).exists());
         pinned.try_for_each(|name| self.pins.detach(cgroup, name))
     }
 
@@ -135,14 +167,28 @@ impl Hooks {
                 let link = program.attach(cgroup, direction, mode)?;
                 FdLink::try_from(program.take_link(link)?)?
             }
+            Program::CgroupSock(program) => {
+                let link = program.attach(cgroup, mode)?;
+                FdLink::try_from(program.take_link(link)?)?
+            }
             _ => bail!("{name} is not a cgroup program"),
         };
         link.pin(pin)?;
         Ok(())
     }
 
-    fn program(&mut self, name: &str) -> Result<&mut Program> {
-        self.object.program_mut(name).with_context(|| format!("the object has no program {name}"))
+    fn wanted(&self) -> impl Iterator<Item = &'static str> + use<> {
+        PROGRAMS.into_iter().chain(self.is_fencing.then_some(FENCE).into_iter().flatten())
+    }
+
+    /// Loads it if need be.
+    pub(super) fn program(&mut self, name: &str) -> Result<&mut Program> {
+        let program = self.object.program_mut(name);
+        let program = program.with_context(|| format!("the object has no program {name}"))?;
+        if program.fd().is_err() {
+            load(name, program)?;
+        }
+        Ok(program)
     }
 }
 
@@ -167,14 +213,17 @@ fn load_object(pins: Option<&Pins>) -> Result<Ebpf> {
     for (name, pins) in MAPS.iter().zip(std::iter::repeat(pins).map_while(|pins| pins)) {
         loader.map_pin_path(name, pins.map(name));
     }
-    let mut object = loader.load(OBJECT).context("cannot create the BPF maps")?;
-    for (name, program) in object.programs_mut() {
-        let loaded = match program {
-            Program::CgroupSockAddr(program) => program.load(),
-            Program::CgroupSkb(program) => program.load(),
-            _ => bail!("{name} is not a cgroup program"),
-        };
-        loaded.with_context(|| format!("the kernel rejected the program {name}"))?;
-    }
-    Ok(object)
+    loader.load(OBJECT).context("cannot create the BPF maps")
+}
+
+fn load(name: &str, program: &mut Program) -> Result<()> {
+    let loaded = match program {
+        Program::CgroupSockAddr(program) => program.load(),
+        Program::CgroupSkb(program) => program.load(),
+        Program::CgroupSock(program) => program.load(),
+        Program::SchedClassifier(program) => program.load(),
+        Program::Xdp(program) => program.load(),
+        _ => bail!("{name} is of an unknown kind"),
+    };
+    loaded.with_context(|| format!("the kernel rejected the program {name}"))
 }

@@ -1,4 +1,4 @@
-//! What aya 0.14 cannot do with a pinned cgroup link: replace its program, detach it, and tell
+//! What aya 0.14 cannot do with a pinned link: replace its program, detach it, and tell
 //! whether its cgroup is gone.
 
 #![expect(unsafe_code, reason = "calls bpf(2)")]
@@ -35,10 +35,12 @@ impl Link {
         unsafe { bpf(BPF_LINK_UPDATE, &[self.0.as_raw_fd(), program.as_raw_fd()]) }.map(drop)
     }
 
-    pub(super) fn detach(&self) -> Result<()> {
+    /// Detaches it now. Unpinning alone would leave it running for a moment longer.
+    pub(super) fn remove(pin: &Path) -> Result<()> {
+        let link = Self::open(pin)?;
         // SAFETY: the attribute is one descriptor.
-        unsafe { bpf(BPF_LINK_DETACH, &self.0.as_raw_fd()) }.context("cannot detach a hook")?;
-        Ok(())
+        unsafe { bpf(BPF_LINK_DETACH, &link.0.as_raw_fd()) }.context("cannot detach a hook")?;
+        std::fs::remove_file(pin).with_context(|| format!("cannot remove {}", pin.display()))
     }
 
     /// False once the cgroup has been removed and the last of its sockets has gone.

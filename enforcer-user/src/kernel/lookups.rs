@@ -7,10 +7,12 @@ use std::collections::BTreeMap;
 use anyhow::{Context as _, Result};
 use aya::Pod;
 use aya::maps::lpm_trie::Key;
-use aya::maps::{Array, HashMap, LpmTrie, Map, MapData};
-use enforcer_common::layout::{Dial, Endpoint, Event, Listing, Origin};
+use aya::maps::{Array, HashMap, LpmTrie, MapData};
+use enforcer_common::fence::{Claim, Range, Sighting, Spot};
+use enforcer_common::guard::{Post, Summary, Tuple};
+use enforcer_common::layout::{Dial, Endpoint, Event, Listing, Origin, Purse};
 use enforcer_common::names::{NameRow, row_index};
-use enforcer_common::{AccountId, CgroupId, NetworkId};
+use enforcer_common::{AccountId, CgroupId, Nanos, NetworkId};
 use ipnet::IpNet;
 
 use super::{Pins, Records};
@@ -20,19 +22,16 @@ use super::{Pins, Records};
 #[repr(transparent)]
 pub(super) struct Plain<T>(pub(super) T);
 
-// SAFETY: these six are `repr(C)` structs of integers with no padding, as the sizes that
-// `enforcer_common::layout` asserts show.
-unsafe impl Pod for Plain<Endpoint> {}
-// SAFETY: as above.
-unsafe impl Pod for Plain<Event> {}
-// SAFETY: as above.
-unsafe impl Pod for Plain<Listing> {}
-// SAFETY: as above.
-unsafe impl Pod for Plain<NameRow> {}
-// SAFETY: as above.
-unsafe impl Pod for Plain<Origin> {}
-// SAFETY: as above.
-unsafe impl Pod for Plain<Dial> {}
+macro_rules! plain {
+    ($($name:ty),*) => {$(
+        // SAFETY: each is a `repr(C)` struct of integers with no padding, as the sizes that
+        // `enforcer_common::layout` asserts show.
+        unsafe impl Pod for Plain<$name> {}
+    )*};
+}
+
+plain!(Claim, Dial, Endpoint, Event, Listing, NameRow, Origin, Post, Purse, Range, Sighting, Spot);
+plain!(Summary, Tuple);
 
 impl<T> Plain<T>
 where
@@ -49,7 +48,7 @@ where
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct ListingKey {
     pub(crate) start: Endpoint,
-    bits: u32,
+    pub(super) bits: u32,
 }
 
 impl ListingKey {
@@ -75,23 +74,28 @@ pub(crate) struct Lookups {
     cgroup_map: HashMap<MapData, u64, u32>,
     route_map: LpmTrie<MapData, Plain<Endpoint>, u32>,
     network_map: HashMap<MapData, u64, u32>,
+    purse_map: HashMap<MapData, Plain<Purse>, u32>,
+    capture_map: HashMap<MapData, u64, u64>,
     /// What the maps hold, so that only changes are written.
     names: Vec<NameRow>,
     listings: BTreeMap<ListingKey, Listing>,
     cgroups: BTreeMap<CgroupId, AccountId>,
     routes: BTreeMap<ListingKey, bool>,
     networks: BTreeMap<NetworkId, u16>,
+    purses: BTreeMap<Purse, AccountId>,
 }
 
 impl Lookups {
     pub(crate) fn open(pins: &Pins) -> Result<Self> {
-        let open = |name| anyhow::Ok(Map::from_map_data(MapData::from_pin(pins.map(name))?)?);
         let mut lookups = Self {
-            name_map: open("NAMES")?.try_into()?,
-            listing_map: open("LISTINGS")?.try_into()?,
-            cgroup_map: open("CGROUPS")?.try_into()?,
-            route_map: open("ROUTES")?.try_into()?,
-            network_map: open("NETWORKS")?.try_into()?,
+            name_map: pins.open("NAMES")?,
+            listing_map: pins.open("LISTINGS")?,
+            cgroup_map: pins.open("CGROUPS")?,
+            route_map: pins.open("ROUTES")?,
+            network_map: pins.open("NETWORKS")?,
+            purse_map: pins.open("PURSES")?,
+            capture_map: pins.open("CAPTURES")?,
+            purses: BTreeMap::new(),
             routes: BTreeMap::new(),
             networks: BTreeMap::new(),
             names: Vec::new(),
@@ -116,7 +120,25 @@ impl Lookups {
             let (network, port) = entry?;
             lookups.networks.insert(NetworkId(network), port as u16);
         }
+        for entry in lookups.purse_map.iter() {
+            let (Plain(purse), account) = entry?;
+            lookups.purses.insert(purse, AccountId(account));
+        }
         Ok(lookups)
+    }
+
+    /// The cgroups that have acted as a mesh's sidecar, and when each last did.
+    pub(crate) fn captures(&self) -> impl Iterator<Item = (CgroupId, Nanos)> {
+        self.capture_map.iter().flatten().map(|(cgroup, at)| (CgroupId(cgroup), Nanos(at)))
+    }
+
+    pub(crate) fn set_purses(&mut self, wanted: &BTreeMap<Purse, AccountId>) -> Result<()> {
+        let map = &mut self.purse_map;
+        let write = |purse: Purse, account: Option<AccountId>| match account {
+            Some(account) => map.insert(Plain(purse), account.0, 0),
+            None => map.remove(&Plain(purse)),
+        };
+        write_changes(&mut self.purses, wanted, write).context("cannot give an agent a tool")
     }
 
     pub(crate) fn listings(&self) -> &BTreeMap<ListingKey, Listing> {
@@ -205,7 +227,7 @@ fn converge<K: Copy + Ord, V: Copy + PartialEq>(
 }
 
 /// Adds before it removes, so that nothing which is covered before and after is ever uncovered.
-fn write_changes<K: Copy + Ord, V: Copy + PartialEq>(
+pub(super) fn write_changes<K: Copy + Ord, V: Copy + PartialEq>(
     current: &mut BTreeMap<K, V>,
     wanted: &BTreeMap<K, V>,
     mut write: impl FnMut(K, Option<V>) -> Result<(), aya::maps::MapError>,

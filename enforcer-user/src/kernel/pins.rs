@@ -1,4 +1,5 @@
-//! The pin folder: `v1/NAME` for each map, and `v1/links/CGROUP_ID-PROGRAM` for each hook.
+//! The pin folder: `v1/NAME` for each map, `v1/links/CGROUP_ID-PROGRAM` for each hook on a cgroup,
+//! and `v1/guards/INTERFACE_INDEX-PROGRAM` for each on an interface.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -6,13 +7,14 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail};
+use aya::maps::{Map, MapData, MapError};
 use enforcer_common::CgroupId;
 use enforcer_common::layout::VERSION;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 
-use super::host;
 use super::link::Link;
+use super::{Guards, host};
 
 const SYSTEM_MOUNT: &str = "/sys/fs/bpf";
 /// The source of a mount that enforcer made, and may therefore remove.
@@ -66,7 +68,7 @@ impl Pins {
 
     pub(super) fn create(&self) -> Result<()> {
         self.mount()?;
-        fs::create_dir_all(self.links())
+        ([self.links(), self.guards()].iter().try_for_each(fs::create_dir_all))
             .with_context(|| format!("cannot use {}", self.folder.display()))
     }
 
@@ -76,6 +78,16 @@ impl Pins {
 
     pub(super) fn link(&self, cgroup: CgroupId, program: &str) -> PathBuf {
         self.links().join(format!("{}-{program}", cgroup.0))
+    }
+
+    /// The map `name`, as one of aya's types.
+    pub(super) fn open<M: TryFrom<Map, Error = MapError>>(&self, name: &str) -> Result<M> {
+        let open = || Map::from_map_data(MapData::from_pin(self.map(name))?)?.try_into();
+        open().with_context(|| format!("cannot open {}", self.map(name).display()))
+    }
+
+    pub(super) fn guard(&self, interface: u32, program: &str) -> PathBuf {
+        self.guards().join(format!("{interface}-{program}"))
     }
 
     /// The cgroups that have a pinned link, with the program of each.
@@ -98,14 +110,14 @@ impl Pins {
         Ok(cgroups.len())
     }
 
-    /// Detaches one hook now. Unpinning alone would leave it running for a moment longer.
     pub(super) fn detach(&self, cgroup: CgroupId, program: &str) -> Result<()> {
-        let pin = self.link(cgroup, program);
-        Link::open(&pin)?.detach()?;
-        fs::remove_file(&pin).with_context(|| format!("cannot remove {}", pin.display()))
+        Link::remove(&self.link(cgroup, program))
     }
 
     pub(crate) fn detach_all(&self) -> Result<()> {
+        if Guards::are_pinned(self) {
+            Guards::open(self)?.remove_all()?;
+        }
         self.attached()?.iter().try_for_each(|(cgroup, program)| self.detach(*cgroup, program))
     }
 
@@ -137,6 +149,10 @@ impl Pins {
 
     fn version(&self) -> PathBuf {
         self.folder.join(format!("v{VERSION}"))
+    }
+
+    fn guards(&self) -> PathBuf {
+        self.version().join("guards")
     }
 
     fn links(&self) -> PathBuf {

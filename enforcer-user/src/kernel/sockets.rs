@@ -4,31 +4,27 @@
 //! acts. So a late or repeated request cannot hit another socket on the same addresses.
 
 use std::fs::File;
-use std::io;
 use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::os::fd::{AsFd as _, AsRawFd as _};
 
-use anyhow::{Context as _, Result, anyhow, ensure};
+use anyhow::{Context as _, Result, ensure};
 use aya::maps::MapData;
 use enforcer_common::AccountId;
 use enforcer_common::flow::Flow;
 use enforcer_common::layout::{Endpoint, Event};
 use netlink_packet_core::{
-    DefaultNla, Emitable, NLA_F_NESTED, NLA_TYPE_MASK, NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST,
-    NetlinkHeader, NetlinkMessage, NetlinkPayload, Nla as _, NlasIterator,
+    DefaultNla, NLA_F_NESTED, NLA_TYPE_MASK, NLM_F_ACK, NLM_F_DUMP, Nla as _, NlasIterator,
 };
-use netlink_packet_sock_diag::inet::{
-    self, ExtensionFlags, InetRequest, InetResponse, SocketId, StateFlags,
-};
+use netlink_packet_sock_diag::inet::{self, ExtensionFlags, InetRequest, SocketId, StateFlags};
 use netlink_packet_sock_diag::{
     AF_INET, AF_INET6, IPPROTO_TCP, SOCK_DESTROY, SOCK_DIAG_BY_FAMILY, SockDiagMessage,
 };
-use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_SOCK_DIAG;
 use nix::libc::{ENOENT, ESTALE};
-use nix::sched::{CloneFlags, setns, unshare};
+use nix::sched::{CloneFlags, unshare};
 
 use super::Pins;
+use super::netlink::{Netlink, aside, emit};
 
 // The attributes for socket storage, from `linux/inet_diag.h` and `linux/sock_diag.h`.
 const REQUEST_STORAGES: u16 = 2;
@@ -47,19 +43,15 @@ impl Flows {
 }
 
 /// A handle on the sockets of one network namespace.
-pub(crate) struct Sockets(Socket);
+pub(crate) struct Sockets(Netlink);
 
 impl Sockets {
     pub(crate) fn here() -> Result<Self> {
-        Ok(Self(Socket::new(NETLINK_SOCK_DIAG).context("cannot open sock_diag")?))
+        Netlink::here(NETLINK_SOCK_DIAG).map(Self)
     }
 
     pub(crate) fn inside(namespace: &File) -> Result<Self> {
-        aside(|| {
-            setns(namespace, CloneFlags::CLONE_NEWNET)
-                .context("cannot enter an agent's network")?;
-            Self::here()
-        })
+        Netlink::inside(namespace, NETLINK_SOCK_DIAG).map(Self)
     }
 
     /// Returns false if the socket is not in this namespace, or is already gone.
@@ -77,60 +69,34 @@ impl Sockets {
         let storages = DefaultNla::new(REQUEST_STORAGES | NLA_F_NESTED, emit(&map));
         let mut found = Vec::new();
         for everything in [SocketId::new_v4(), SocketId::new_v6()] {
-            self.send(SOCK_DIAG_BY_FAMILY, NLM_F_DUMP, everything, &emit(&storages))?;
-            self.receive(|socket| {
-                let is_the_agents = socket.nlas.iter().find_map(agent_of) == Some(agent);
-                found.extend(is_the_agents.then_some(socket.header.socket_id));
+            let request = [about(everything), emit(&storages)].concat();
+            self.0.ask(SOCK_DIAG_BY_FAMILY, NLM_F_DUMP, &request, |reply| {
+                if let SockDiagMessage::InetResponse(socket) = reply
+                    && socket.nlas.iter().find_map(agent_of) == Some(agent)
+                {
+                    found.push(socket.header.socket_id);
+                }
             })?;
         }
         found.into_iter().try_for_each(|socket| self.destroy(socket).map(drop))
     }
 
     fn destroy(&self, socket: SocketId) -> Result<bool> {
-        self.send(SOCK_DESTROY, NLM_F_ACK, socket, &[])?;
-        match self.receive(drop) {
+        match self.0.ask::<SockDiagMessage>(SOCK_DESTROY, NLM_F_ACK, &about(socket), drop) {
             Err(error) if matches!(error.raw_os_error(), Some(ENOENT | ESTALE)) => Ok(false),
             outcome => Ok(outcome.map(|()| true)?),
         }
     }
+}
 
-    fn send(&self, kind: u16, flags: u16, socket_id: SocketId, attributes: &[u8]) -> Result<()> {
-        let request = emit(&InetRequest {
-            family: if socket_id.source_address.is_ipv4() { AF_INET } else { AF_INET6 },
-            protocol: IPPROTO_TCP,
-            extensions: ExtensionFlags::empty(),
-            states: StateFlags::all() - StateFlags::TIME_WAIT - StateFlags::LISTEN,
-            socket_id,
-        });
-        let mut header = NetlinkHeader::default();
-        header.message_type = kind;
-        header.flags = NLM_F_REQUEST | flags;
-        header.length = (header.buffer_len() + request.len() + attributes.len()).try_into()?;
-        self.0.send(&[&emit(&header), &request, attributes].concat(), 0)?;
-        Ok(())
-    }
-
-    /// Reads up to the end of a dump, or up to an acknowledgement.
-    fn receive(&self, mut each: impl FnMut(Box<InetResponse>)) -> io::Result<()> {
-        loop {
-            let (datagram, _) = self.0.recv_from_full()?;
-            let mut rest = datagram.as_slice();
-            while !rest.is_empty() {
-                let message = NetlinkMessage::deserialize(rest).map_err(io::Error::other)?;
-                rest = rest.get(message.header.length as usize..).unwrap_or_default();
-                let code = match message.payload {
-                    NetlinkPayload::InnerMessage(SockDiagMessage::InetResponse(socket)) => {
-                        each(socket);
-                        continue;
-                    }
-                    NetlinkPayload::Done(done) => done.code,
-                    NetlinkPayload::Error(error) => error.raw_code(),
-                    _ => continue,
-                };
-                return if code == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(-code)) };
-            }
-        }
-    }
+fn about(socket_id: SocketId) -> Vec<u8> {
+    emit(&InetRequest {
+        family: if socket_id.source_address.is_ipv4() { AF_INET } else { AF_INET6 },
+        protocol: IPPROTO_TCP,
+        extensions: ExtensionFlags::empty(),
+        states: StateFlags::all() - StateFlags::TIME_WAIT - StateFlags::LISTEN,
+        socket_id,
+    })
 }
 
 /// Whether this kernel can end sockets, tried on a listener in a network namespace of its own.
@@ -174,18 +140,4 @@ fn agent_of(attribute: &inet::nlas::Nla) -> Option<AccountId> {
     let storages = (attribute.kind() & NLA_TYPE_MASK == REPLY_STORAGES).then(|| emit(attribute))?;
     let storage = inner(&inner(&storages, REPLY_STORAGES)?, STORAGE)?;
     Flow::agent_in(&inner(&storage, STORAGE_VALUE)?)
-}
-
-fn emit(item: &impl Emitable) -> Vec<u8> {
-    let mut bytes = vec![0; item.buffer_len()];
-    item.emit(&mut bytes);
-    bytes
-}
-
-/// Runs `work` on a thread of its own, so that a namespace which it enters is never left entered.
-fn aside<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-    std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().spawn_scoped(scope, work)?;
-        thread.join().map_err(|_| anyhow!("a namespace thread failed"))?
-    })
 }

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 
 use anyhow::Result;
-use aya::maps::{HashMap, Map, MapData, SkStorage};
+use aya::maps::{HashMap, MapData, SkStorage};
 use enforcer_common::flow::Flow;
 use enforcer_common::layout::{Dial, Origin};
 use parking_lot::Mutex;
@@ -19,11 +19,7 @@ pub(crate) struct Steering {
 
 impl Steering {
     pub(crate) fn open(pins: &Pins) -> Result<Self> {
-        let open = |name| anyhow::Ok(Map::from_map_data(MapData::from_pin(pins.map(name))?)?);
-        Ok(Self {
-            dials: Mutex::new(open("DIALS")?.try_into()?),
-            flows: Mutex::new(open("FLOWS")?.try_into()?),
-        })
+        Ok(Self { dials: Mutex::new(pins.open("DIALS")?), flows: Mutex::new(pins.open("FLOWS")?) })
     }
 
     /// `None` for a connection that the hooks did not steer.

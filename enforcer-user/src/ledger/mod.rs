@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
-use enforcer_common::account::Counter;
+use enforcer_common::account::{Counter, Pause};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use rusqlite::types::Value;
@@ -55,7 +55,7 @@ const COLUMNS: [&str; Counter::ALL.len()] = [
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Standing {
     pub(crate) team: Option<Name>,
-    pub(crate) paused: bool,
+    pub(crate) paused: Pause,
     pub(crate) mark: Mark,
 }
 
@@ -109,7 +109,7 @@ impl Ledger {
                 counters: counters.transpose()?.unwrap_or_default(),
                 serial: row.get::<_, Option<i64>>(5)?.unwrap_or(0).cast_unsigned(),
             };
-            let (team, paused) = (team(row)?, row.get(3)?);
+            let (team, paused) = (team(row)?, Pause::from_code(row.get(3)?));
             Ok((scope(row)?, Standing { team, paused, mark }))
         })
     }
@@ -185,10 +185,10 @@ impl Ledger {
         })
     }
 
-    pub(crate) fn set_paused(&self, scope: &Scope, paused: bool) -> Result<()> {
+    pub(crate) fn set_paused(&self, scope: &Scope, paused: Pause) -> Result<()> {
         let [kind, name] = key(scope);
         let upsert = "INSERT INTO accounts (kind, name, paused) VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET paused = ?3";
-        self.write(|db| Ok(db.execute(upsert, params![kind, name, paused]).map(drop)?))
+        self.write(|db| Ok(db.execute(upsert, params![kind, name, paused as u8]).map(drop)?))
     }
 
     pub(crate) fn remember(&self, key: &str, value: &impl Serialize) -> Result<()> {

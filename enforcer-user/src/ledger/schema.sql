@@ -1,10 +1,11 @@
 -- Format 1. `PRAGMA user_version` holds the number.
 
--- Every agent and provider that was ever seen.
+-- Every agent, provider and tool that was ever seen. A `purse`, named TOOL/AGENT, is an agent's use of a tool.
 CREATE TABLE accounts (
     kind   TEXT    NOT NULL,
     name   TEXT    NOT NULL,
     team   TEXT    NOT NULL DEFAULT '',
+    -- 1 if paused, and 2 if isolated too.
     paused INTEGER NOT NULL DEFAULT 0,
     -- The kernel's counters as far as they are in `usage`, and the kernel record they came from.
     mark   TEXT,

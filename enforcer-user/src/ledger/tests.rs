@@ -55,7 +55,7 @@ fn a_ledger_of_format_1_opens_whole() {
     let (scope, team) = (Scope::agent(&Name::new("coder").unwrap()), Name::new("red").ok());
     let standing = Standing {
         team: team.clone(),
-        paused: true,
+        paused: Pause::Paused,
         mark: Mark { serial: 42, counters: usage(1), held: HELD },
     };
     assert_eq!(ledger.standings().unwrap(), [(scope.clone(), standing)].into());

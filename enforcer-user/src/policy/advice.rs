@@ -22,7 +22,7 @@ impl Policy {
             list(inexact.map(|(key, _)| key).collect::<BTreeSet<_>>())
         };
         let is_metering = agents.clone().any(|(_, agent)| agent.mode.is_metered());
-        let hosts = self.providers.values().flat_map(|provider| &provider.hosts);
+        let hosts = self.destinations().flat_map(|(_, provider)| &provider.hosts);
         let mut opaque: Vec<_> = hosts.filter(|host| is_metering && host.is_opaque()).collect();
         opaque.sort_by_key(|host| !host.is_written());
         let falling_back = agents.clone().filter(|(_, agent)| agent.mode == Mode::MeteredOrKernel);
@@ -58,12 +58,13 @@ impl Policy {
             |agent: &Agent| !agent.mode.is_metered() && (shared_usd || has_usd(&agent.limits));
         let shares_concurrency = |agent: &Agent| {
             let team = agent.team.as_ref().and_then(|team| self.teams.get(team));
-            let providers = self.providers.values().map(|provider| &provider.limits);
+            let providers = self.destinations().flat_map(|(_, p)| [&p.limits, &p.limits_per_agent]);
             let mut all = [&agent.limits, &self.org].into_iter().chain(team).chain(providers);
             all.any(|limits| limits.concurrency().is_some())
         };
         warnings([
             (those(&|agent| agent.dry_run), "dry run, so nothing is refused"),
+            (those(&|agent| agent.allows_in_vain), "egress is open, so `allow` has no effect; add `egress: allowlist`"),
             (
                 those(&|agent| !agent.mode.is_metered() && shares_concurrency(agent)),
                 "`concurrency` is not enforced, because the kernel cannot see when a call ends; it needs `mode: metered`",

@@ -3,23 +3,28 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use enforcer_common::account::{MAX_APPLIED, Mode};
+use enforcer_common::account::{MAX_APPLIED, MAX_NAME, Mode};
 use enforcer_common::{Meter, Period};
 use serde::{Deserialize, Serialize};
 
 use super::amount::{NANODOLLARS, read_share, read_tokens};
 use super::breakers::{BreakerRule, BreakerSettings};
+use super::egress::{Allowlist, read_interface};
 use super::field::{Field, Read};
 use super::price::Price;
 use super::tree::Node;
 use super::{Algorithm, CgroupPath, LimitKey, Limits, Name, Policy, PolicyError, Quota, nearest};
 
-pub(super) const KEYS: [&str; 13] = [
+pub(super) const KEYS: [&str; 17] = [
     "cgroup",
+    "sidecar",
+    "interface",
     "team",
     "user",
     "mode",
     "egress",
+    "allow",
+    "resolvers",
     "dry-run",
     "max-wait",
     "breakers",
@@ -57,6 +62,14 @@ impl OnShortBudget {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Agent {
     pub(crate) cgroups: Vec<CgroupPath>,
+    /// The cgroups of a mesh's proxies, which only pass on what the agent has paid for.
+    pub(crate) sidecars: Vec<CgroupPath>,
+    /// The host's ends of interfaces that cannot be found from its processes.
+    pub(crate) interfaces: Vec<String>,
+    /// `None` if egress is open.
+    pub(crate) allowlist: Option<Allowlist>,
+    /// It has `allow` entries of its own, though its egress is open.
+    pub(super) allows_in_vain: bool,
     pub(crate) team: Option<Name>,
     pub(crate) mode: Mode,
     pub(crate) on_short_budget: OnShortBudget,
@@ -76,6 +89,11 @@ pub(crate) struct Agent {
 }
 
 impl Agent {
+    /// False for one that applies only under `run`, while none is under way.
+    pub(crate) fn is_placed(&self) -> bool {
+        !self.cgroups.is_empty() || !self.interfaces.is_empty()
+    }
+
     pub(crate) fn price(&self) -> Price {
         self.model_price.unwrap_or(Price::ASSUMED)
     }
@@ -119,6 +137,10 @@ impl Flags {
 #[derive(Clone, Debug, Default)]
 pub(super) struct Settings {
     cgroups: Vec<CgroupPath>,
+    sidecars: Vec<CgroupPath>,
+    interfaces: Vec<String>,
+    has_allowlist: Option<bool>,
+    pub(super) allowlist: Allowlist,
     team: Option<Name>,
     pub(super) is_metered: Option<bool>,
     falls_back_to_kernel: Option<bool>,
@@ -146,8 +168,14 @@ impl Settings {
                     settings.is_metered =
                         Some(entry.one_of(&[("kernel", false), ("metered", true)])?);
                 }
-                "egress" if entry.one_of(&[("open", true), ("allowlist", false)])? => {}
-                "egress" | "allow" => return Err(entry.unsupported("an allowlist")),
+                "sidecar" => settings.sidecars = entry.each(CgroupPath::new)?,
+                "interface" => settings.interfaces = entry.each(read_interface)?,
+                "egress" => {
+                    settings.has_allowlist =
+                        Some(entry.one_of(&[("open", false), ("allowlist", true)])?);
+                }
+                "allow" => settings.allowlist.read_allow(&entry)?,
+                "resolvers" => settings.allowlist.read_resolvers(&entry)?,
                 "on-daemon-down" => {
                     settings.falls_back_to_kernel =
                         Some(entry.one_of(&[("refuse", false), ("kernel", true)])?);
@@ -170,8 +198,11 @@ impl Settings {
         Ok(settings)
     }
 
-    pub(super) fn cgroups(&self) -> &[CgroupPath] {
-        &self.cgroups
+    /// What no second agent may have too.
+    pub(super) fn claims(&self) -> impl Iterator<Item = String> {
+        let cgroups =
+            self.cgroups.iter().chain(&self.sidecars).map(|path| format!("cgroup {path}"));
+        cgroups.chain(self.interfaces.iter().map(|name| format!("interface {name}")))
     }
 
     fn read_estimate(&mut self, field: &Field, policy: Option<&Policy>) -> Read<()> {
@@ -190,6 +221,10 @@ impl Settings {
 
     fn overlay(mut self, top: &Self) -> Self {
         self.cgroups.extend_from_slice(&top.cgroups);
+        self.sidecars.extend_from_slice(&top.sidecars);
+        self.interfaces.extend_from_slice(&top.interfaces);
+        self.has_allowlist = top.has_allowlist.or(self.has_allowlist);
+        self.allowlist.overlay(&top.allowlist);
         self.team = top.team.clone().or(self.team);
         self.is_metered = top.is_metered.or(self.is_metered);
         self.falls_back_to_kernel = top.falls_back_to_kernel.or(self.falls_back_to_kernel);
@@ -214,7 +249,7 @@ impl Policy {
     ) -> Result<Agent, PolicyError> {
         let mut settings = self.written.get(name).cloned().unwrap_or_default();
         let written_dry_run = settings.dry_run;
-        let mut all_dry = settings.cgroups.is_empty();
+        let mut all_dry = settings.cgroups.is_empty() && settings.interfaces.is_empty();
         for flags in runs {
             let run = Settings::read(&Field::root(&flags.tree()), Some(self))?;
             all_dry &= run.dry_run.is_some();
@@ -224,10 +259,17 @@ impl Policy {
         if !all_dry {
             settings.dry_run = written_dry_run;
         }
-        self.settle(&settings).map_err(PolicyError::whole)
+        self.settle(name, &settings).map_err(PolicyError::whole)
     }
 
-    pub(super) fn settle(&self, own: &Settings) -> Result<Agent, String> {
+    pub(super) fn settle(&self, name: &Name, own: &Settings) -> Result<Agent, String> {
+        let room = MAX_NAME - name.as_str().len();
+        if let Some(tool) = self.tools.keys().find(|tool| tool.as_str().len() >= room) {
+            let most = MAX_NAME - 1;
+            return Err(format!("the names {name} and {tool} can be {most} bytes long together"));
+        } else if let Some(path) = own.sidecars.iter().find(|path| own.cgroups.contains(path)) {
+            return Err(format!("{path} cannot be its sidecar too, or nothing would be limited"));
+        }
         let mut all = self.defaults.clone().overlay(own);
         let mode = match (all.is_metered, all.falls_back_to_kernel) {
             (Some(true), Some(true)) => Mode::MeteredOrKernel,
@@ -253,8 +295,13 @@ impl Policy {
             .filter(|&(period, _)| !all.limits.names(LimitKey::new(Meter::Usd, period)))
             .map(|(period, dollars)| (period, dollars * NANODOLLARS))
             .collect();
+        let has_allowlist = all.has_allowlist == Some(true);
         Ok(Agent {
             cgroups: all.cgroups,
+            sidecars: all.sidecars,
+            interfaces: all.interfaces,
+            allows_in_vain: !has_allowlist && own.allowlist.len() != 0,
+            allowlist: has_allowlist.then_some(all.allowlist),
             team: all.team,
             mode,
             on_short_budget: all.on_short_budget.unwrap_or(OnShortBudget::AddLimit),

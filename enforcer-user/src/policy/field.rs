@@ -101,6 +101,15 @@ impl<'a> Field<'a> {
         self.items()?.iter().map(|item| item.parse(&read)).collect()
     }
 
+    /// Reads a list whose items may also be parted by commas or spaces, as in a flag.
+    pub(super) fn each_word(&self, mut read: impl FnMut(&str) -> Result<(), String>) -> Read<()> {
+        self.items()?.iter().try_for_each(|item| {
+            let words = item.text()?.split(|c: char| c == ',' || c.is_whitespace());
+            let read = words.filter(|word| !word.is_empty()).try_for_each(&mut read);
+            read.map_err(|message| item.error(message))
+        })
+    }
+
     pub(super) fn text(&self) -> Read<&'a str> {
         match self.node {
             Node::Text(text) if !text.trim().is_empty() => Ok(text.trim()),

@@ -8,7 +8,7 @@ use enforcer_common::names::{CLASSES, DOT, MAX_STATES, START, class_of};
 
 /// A host name in which a leading `*.` stands for one or more labels, and any other `*` for any
 /// part of one label.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct HostPattern {
     text: String,
     is_written: bool,

@@ -5,6 +5,7 @@ mod agent;
 mod amount;
 mod breakers;
 mod builtin;
+mod egress;
 mod error;
 mod field;
 mod hosts;
@@ -27,6 +28,7 @@ use jiff::tz::TimeZone;
 pub(crate) use agent::{Agent, Flags, OnShortBudget};
 pub(crate) use amount::{NANODOLLARS, show_amount};
 pub(crate) use breakers::BreakerRule;
+pub(crate) use egress::Allowlist;
 pub(crate) use error::PolicyError;
 pub(crate) use hosts::{NameState, NameTable};
 pub(crate) use limit::{Algorithm, LimitKey, Limits, Quota};
@@ -46,7 +48,8 @@ pub(crate) struct Policy {
     pub(crate) org: Limits,
     pub(crate) teams: BTreeMap<Name, Limits>,
     pub(crate) providers: BTreeMap<Name, Provider>,
-    /// Matches server names to `providers`, by their position.
+    pub(crate) tools: BTreeMap<Name, Provider>,
+    /// Matches server names to [`Self::destinations`], by their position.
     pub(crate) names: NameTable,
     /// Where a metered agent's connections are never steered.
     pub(crate) direct: Vec<IpNet>,
@@ -68,20 +71,35 @@ impl Policy {
         &self.prices.written
     }
 
+    /// The providers, and then the tools.
+    pub(crate) fn destinations(&self) -> impl Iterator<Item = (Scope, &Provider)> + Clone {
+        let kinds = [(Kind::Provider, &self.providers), (Kind::Tool, &self.tools)].into_iter();
+        kinds.flat_map(|(kind, all)| {
+            all.iter().map(move |(name, one)| (Scope::new(kind, name), one))
+        })
+    }
+
     /// The scopes that agents share, with their limits.
     fn groups(&self) -> impl Iterator<Item = (Scope, &Limits)> {
         let teams = self.teams.iter().map(|(name, limits)| (Scope::new(Kind::Team, name), limits));
-        let providers =
-            (self.providers.iter()).map(|(name, p)| (Scope::new(Kind::Provider, name), &p.limits));
+        let providers = self.destinations().map(|(scope, provider)| (scope, &provider.limits));
         [(Scope::org(), &self.org)].into_iter().chain(teams).chain(providers)
     }
 
-    /// The limits of `agents`, then those that they share.
+    /// The limits of `agents`, then theirs on each tool, then those that they share.
     pub(crate) fn limits_of<'a>(
         &'a self,
         agents: impl Agents<'a>,
     ) -> impl Iterator<Item = (Scope, &'a Limits)> {
-        agents.map(|(name, agent)| (Scope::agent(name), &agent.limits)).chain(self.groups())
+        let purses = agents.clone().flat_map(|(agent, _)| {
+            self.tools
+                .iter()
+                .map(|(name, tool)| (Scope::purse(agent, name), &tool.limits_per_agent))
+        });
+        agents
+            .map(|(name, agent)| (Scope::agent(name), &agent.limits))
+            .chain(purses)
+            .chain(self.groups())
     }
 }
 

@@ -61,10 +61,14 @@ pub(crate) enum Kind {
     Team = 2,
     Org = 3,
     Provider = 4,
+    Tool = 5,
+    /// One agent's use of one tool. Its name is `TOOL/AGENT`.
+    Purse = 6,
 }
 
 impl Kind {
-    pub(crate) const ALL: [Self; 4] = [Self::Agent, Self::Team, Self::Org, Self::Provider];
+    pub(crate) const ALL: [Self; 6] =
+        [Self::Agent, Self::Team, Self::Org, Self::Provider, Self::Tool, Self::Purse];
 
     pub(crate) fn as_str(self) -> &'static str {
         match self {
@@ -72,6 +76,8 @@ impl Kind {
             Self::Team => "team",
             Self::Org => "org",
             Self::Provider => "provider",
+            Self::Tool => "tool",
+            Self::Purse => "purse",
         }
     }
 }
@@ -92,6 +98,17 @@ impl Scope {
         Self::new(Kind::Agent, name)
     }
 
+    /// The policy makes sure that the two names fit in one.
+    pub(crate) fn purse(agent: &Name, tool: &Name) -> Self {
+        Self { kind: Kind::Purse, name: Name(format!("{tool}/{agent}")) }
+    }
+
+    /// The agent and the tool, if this is a purse.
+    pub(crate) fn as_purse(&self) -> Option<(Name, Name)> {
+        let (tool, agent) = self.name.0.split_once('/').filter(|_| self.kind == Kind::Purse)?;
+        Some((Name(agent.into()), Name(tool.into())))
+    }
+
     pub(crate) fn org() -> Self {
         Self::new(Kind::Org, &Name("org".into()))
     }
@@ -99,9 +116,10 @@ impl Scope {
 
 impl fmt::Display for Scope {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self.kind {
-            Kind::Org => f.write_str("the org"),
-            kind => write!(f, "{} {}", kind.as_str(), self.name),
+        match (self.kind, self.as_purse()) {
+            (Kind::Org, _) => f.write_str("the org"),
+            (_, Some((agent, tool))) => write!(f, "agent {agent} on tool {tool}"),
+            (kind, None) => write!(f, "{} {}", kind.as_str(), self.name),
         }
     }
 }
@@ -141,6 +159,12 @@ impl CgroupPath {
     pub(crate) fn ancestors(&self) -> impl Iterator<Item = Self> {
         let ends = self.0.rmatch_indices('/').filter(|&(at, _)| at != 0);
         ends.map(|(at, _)| Self(self.0[..at].into()))
+    }
+}
+
+impl std::borrow::Borrow<str> for CgroupPath {
+    fn borrow(&self) -> &str {
+        &self.0
     }
 }
 

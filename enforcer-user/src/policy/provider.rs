@@ -1,4 +1,4 @@
-//! How a provider is recognised, and its own limits.
+//! How a provider or a tool is recognised, and its own limits.
 
 use std::net::IpAddr;
 
@@ -19,6 +19,11 @@ const KEYS: [&str; 9] = [
     "free-paths",
     "limits",
 ];
+
+const TOOL_KEYS: [&str; 6] =
+    ["hosts", "client-certificate-hosts", "addresses", "ports", "limits", "limits-per-agent"];
+/// The ports on which a resolved address decides, where the policy names none.
+const WEB_PORTS: [u16; 2] = [443, 80];
 
 /// A provider's usual wire format. The kernel needs only how wordy its streams are.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -66,28 +71,62 @@ pub(crate) struct Provider {
     /// Its id in the price table.
     pub(crate) seller: Option<&'static str>,
     pub(crate) limits: Limits,
+    /// Of a tool: what each agent has to itself.
+    pub(crate) limits_per_agent: Limits,
 }
 
 impl Provider {
+    pub(crate) fn ports_by_name(&self) -> &[u16] {
+        if self.ports.is_empty() { &WEB_PORTS } else { &self.ports }
+    }
+
+    /// A tool is known as a provider is, but states no tokens.
+    pub(super) fn read_tool(field: &Field) -> Read<Self> {
+        let mut tool = Self::default();
+        for entry in field.entries()? {
+            let limits = match entry.key {
+                "limits" => &mut tool.limits,
+                "limits-per-agent" => &mut tool.limits_per_agent,
+                key if TOOL_KEYS.contains(&key) => {
+                    tool.read_key(&entry)?;
+                    continue;
+                }
+                key if Limits::is_key(key) => return Err(entry.error("belongs under `limits`")),
+                _ => return Err(entry.unknown_key(&TOOL_KEYS)),
+            };
+            *limits = Limits::read(&entry, Algorithm::TokenBucket)?;
+            if let Some((key, _)) = limits.iter().find(|(key, _)| key.meter.is_estimated()) {
+                let fault = "a tool states no tokens or dollars; limit its requests or bytes";
+                return Err(entry.error(format!("cannot have {key}: {fault}")));
+            }
+        }
+        Ok(tool)
+    }
+
     /// Adds the entry to what is built in, if anything is.
     pub(super) fn adjust(&mut self, field: &Field) -> Read<()> {
-        for entry in field.entries()? {
-            match entry.key {
-                "api" => self.api = entry.one_of(&Api::NAMES)?,
-                "hosts" => self.hosts.extend(entry.each(HostPattern::written)?),
-                "client-certificate-hosts" => {
-                    let hosts = entry.each(HostPattern::written)?;
-                    self.hosts.extend(hosts.into_iter().map(HostPattern::opaque));
-                }
-                "cgroup" => self.cgroups = entry.each(CgroupPath::new)?,
-                "ask-for-usage" => self.ask_for_usage = Some(entry.switch()?),
-                "free-paths" => self.free_paths = entry.each(read_path)?,
-                "addresses" => self.addresses = entry.each(read_range)?,
-                "ports" => self.ports = entry.each(read_port)?,
-                // A full bucket plus its refill would admit twice the rate in the first period.
-                "limits" => self.limits = Limits::read(&entry, Algorithm::SlidingWindow)?,
-                _ => return Err(entry.unknown_key(&KEYS)),
+        field.entries()?.iter().try_for_each(|entry| self.read_key(entry))
+    }
+
+    fn read_key(&mut self, entry: &Field) -> Read<()> {
+        match entry.key {
+            "api" => self.api = entry.one_of(&Api::NAMES)?,
+            "hosts" => self.hosts.extend(entry.each(HostPattern::written)?),
+            "client-certificate-hosts" => {
+                let hosts = entry.each(HostPattern::written)?;
+                self.hosts.extend(hosts.into_iter().map(HostPattern::opaque));
             }
+            "cgroup" => self.cgroups = entry.each(CgroupPath::new)?,
+            "ask-for-usage" => self.ask_for_usage = Some(entry.switch()?),
+            "free-paths" => self.free_paths = entry.each(read_path)?,
+            "addresses" => {
+                let hint = |fault| fault + "; names go under `hosts`";
+                self.addresses = entry.each(|text| read_range(text).map_err(hint))?;
+            }
+            "ports" => self.ports = entry.each(read_port)?,
+            // A full bucket plus its refill would admit twice the rate in the first period.
+            "limits" => self.limits = Limits::read(entry, Algorithm::SlidingWindow)?,
+            _ => return Err(entry.unknown_key(&KEYS)),
         }
         Ok(())
     }
@@ -96,11 +135,8 @@ impl Provider {
 pub(super) fn read_range(text: &str) -> Result<IpNet, String> {
     let single = text.parse::<IpAddr>().map(|ip| ip.to_canonical().into());
     let range = single.or_else(|_| text.parse::<IpNet>());
-    range.map(|range| range.trunc()).map_err(|_| {
-        format!(
-            "{text:?} is not an address or a range such as 203.0.113.0/28; names go under `hosts`"
-        )
-    })
+    let fault = |_| format!("{text:?} is not an address or a range such as 203.0.113.0/28");
+    range.map(|range| range.trunc()).map_err(fault)
 }
 
 fn read_path(text: &str) -> Result<String, String> {

@@ -7,18 +7,21 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context as _, ensure};
-use enforcer_common::layout::{MAX_CGROUPS, MAX_LIMITS, MAX_LISTINGS, MAX_WINDOWS};
+use enforcer_common::layout::{MAX_CGROUPS, MAX_LIMITS, MAX_LISTINGS, MAX_RULES, MAX_WINDOWS};
 use enforcer_common::limit::Shape;
 use jiff::fmt::temporal::DateTimeParser;
 use jiff::tz::TimeZone;
 
 use super::agent::{self, Settings};
 use super::field::{Field, Read};
-use super::hosts::NameTable;
+use super::hosts::{HostPattern, NameTable};
 use super::price::{PriceTable, Prices, list_price};
 use super::provider::{read_proxy, read_range};
 use super::tree::{self, Node};
-use super::{Algorithm, CgroupPath, Limits, Name, Policy, PolicyError, Provider, builtin, nearest};
+use super::{
+    Algorithm, CgroupPath, Kind, Limits, Name, Policy, PolicyError, Provider, Scope, builtin,
+    nearest,
+};
 
 const MAX_FILE: u64 = 16 << 20;
 /// Leaves room in the maps for agents that `run` adds, and for those that a reload removes.
@@ -27,7 +30,7 @@ const HTTPS: u16 = 443;
 const UNKNOWN_WAIT: Duration = Duration::from_secs(10);
 
 /// In the order in which they are read, since the later ones refer to the earlier.
-const KEYS: [&str; 14] = [
+const KEYS: [&str; 16] = [
     "roots",
     "timezone",
     "unknown-wait",
@@ -39,8 +42,10 @@ const KEYS: [&str; 14] = [
     "org",
     "teams",
     "providers",
+    "tools",
     "defaults",
     "dry-run",
+    "resolvers",
     "agents",
 ];
 
@@ -84,6 +89,7 @@ impl Policy {
             org: Limits::default(),
             teams: BTreeMap::new(),
             providers: builtin::providers().map_err(PolicyError::whole)?,
+            tools: BTreeMap::new(),
             names: NameTable::default(),
             direct: Vec::new(),
             proxy_ports: Vec::new(),
@@ -113,11 +119,15 @@ impl Policy {
                     }
                 }
                 "providers" => policy.read_providers(&entry)?,
+                "tools" => policy.read_tools(&entry)?,
                 "defaults" => policy.read_defaults(&entry)?,
                 "dry-run" => drop(policy.defaults.dry_run.get_or_insert(entry.switch()?)),
+                "resolvers" if policy.defaults.allowlist.resolvers.is_some() => {
+                    return Err(entry.error("is already set under `defaults`"));
+                }
+                "resolvers" => policy.defaults.allowlist.read_resolvers(&entry)?,
                 "agents" => policy.read_agents(&entry)?,
                 "discovery" => return Err(entry.unsupported("labels on containers")),
-                "tools" => return Err(entry.unsupported("limits on tools")),
                 "store" => return Err(entry.unsupported("limits shared between hosts")),
                 key if agent::KEYS.contains(&key) && key != "limits" => {
                     return Err(entry.error("belongs under `defaults` or an agent"));
@@ -131,8 +141,8 @@ impl Policy {
         policy.written.entry(Name::unclassified()).or_default().is_metered = Some(false);
         let unclassified = policy.agent_with(&Name::unclassified(), [])?;
         policy.agents.insert(Name::unclassified(), unclassified);
-        let providers = policy.providers.values().enumerate();
-        let hosts = providers.flat_map(|(at, p)| p.hosts.iter().map(move |host| (host, at)));
+        let providers = policy.destinations().enumerate();
+        let hosts = providers.flat_map(|(at, (_, p))| p.hosts.iter().map(move |host| (host, at)));
         policy.names = NameTable::compile(hosts.collect()).map_err(PolicyError::whole)?;
         policy.check_size()?;
         Ok(policy)
@@ -140,21 +150,23 @@ impl Policy {
 
     /// The ports on which every connection of a metered agent goes to the daemon.
     pub(crate) fn steered_ports(&self) -> BTreeSet<u16> {
-        let providers = self.providers.values().flat_map(|provider| &provider.ports);
+        let providers = self.destinations().flat_map(|(_, provider)| &provider.ports);
         providers.chain(&self.proxy_ports).chain(&[HTTPS]).copied().collect()
     }
 
     fn read_defaults(&mut self, field: &Field) -> Read<()> {
         self.defaults = Settings::read(field, Some(self))?;
-        match self.defaults.cgroups() {
-            [] => Ok(()),
-            _ => Err(field.error("cannot have a `cgroup`; name a parent cgroup under `roots`")),
+        match self.defaults.claims().next() {
+            None => Ok(()),
+            Some(claim) => Err(field.error(format!(
+                "cannot have the {claim}, which is one agent's; name a parent cgroup under `roots`"
+            ))),
         }
     }
 
     fn read_providers(&mut self, field: &Field) -> Read<()> {
         let built_in: Vec<_> = self.providers.keys().cloned().collect();
-        let mut claims = HashMap::new();
+        let mut owners = Owners::default();
         for (name, entry) in named(field)? {
             let provider = self.providers.entry(name.clone()).or_default();
             provider.adjust(&entry)?;
@@ -163,37 +175,42 @@ impl Policy {
                 return Err(entry
                     .error(format!("is not built in, so it needs `hosts` or `addresses`{hint}")));
             }
-            for claim in claims_of(provider) {
-                if let Some(other) =
-                    claims.insert(claim.clone(), name.clone()).filter(|o| *o != name)
-                {
-                    return Err(entry.error(format!("{claim} already belongs to provider {other}")));
-                }
+            let claims = claims_of(provider, HostPattern::is_written);
+            owners.give(claims, &Scope::new(Kind::Provider, &name), &entry)?;
+        }
+        Ok(())
+    }
+
+    /// Calls to a tool leave an agent's own limits alone, so it may not take a provider's name.
+    fn read_tools(&mut self, field: &Field) -> Read<()> {
+        let mut owners = Owners::default();
+        for (scope, provider) in self.destinations() {
+            owners.0.extend(claims_of(provider, |_| true).into_iter().map(|c| (c, scope.clone())));
+        }
+        for (name, entry) in named(field)? {
+            let tool = Provider::read_tool(&entry)?;
+            if name.as_str().contains('/') {
+                return Err(entry.error("a tool's name cannot have a `/`"));
+            } else if tool.hosts.is_empty() && tool.addresses.is_empty() {
+                return Err(entry.error("needs `hosts` or `addresses`"));
             }
+            owners.give(claims_of(&tool, |_| true), &Scope::new(Kind::Tool, &name), &entry)?;
+            self.tools.insert(name, tool);
         }
         Ok(())
     }
 
     fn read_agents(&mut self, field: &Field) -> Read<()> {
-        let mut owners = BTreeMap::new();
+        let mut owners = Owners::default();
+        for (scope, provider) in self.destinations() {
+            owners.0.extend(
+                provider.cgroups.iter().map(|path| (format!("cgroup {path}"), scope.clone())),
+            );
+        }
         for (name, entry) in named(field)? {
             let settings = Settings::read(&entry, Some(self))?;
-            for cgroup in settings.cgroups() {
-                if let Some((other, _)) =
-                    self.providers.iter().find(|p| p.1.cgroups.contains(cgroup))
-                {
-                    let fault = format!("cgroup {cgroup} already belongs to provider {other}");
-                    return Err(entry.error(fault));
-                }
-                if let Some(other) =
-                    owners.insert(cgroup.clone(), name.clone()).filter(|o| *o != name)
-                {
-                    return Err(
-                        entry.error(format!("cgroup {cgroup} already belongs to agent {other}"))
-                    );
-                }
-            }
-            let agent = self.settle(&settings).map_err(|fault| entry.error(fault))?;
+            owners.give(settings.claims(), &Scope::agent(&name), &entry)?;
+            let agent = self.settle(&name, &settings).map_err(|fault| entry.error(fault))?;
             self.agents.insert(name.clone(), agent);
             self.written.insert(name, settings);
         }
@@ -209,18 +226,29 @@ impl Policy {
                 _ => others += 1,
             }
         }
-        let listings = self.providers.values().map(|p| p.addresses.len() * p.ports.len().max(1));
-        let cgroups = self.agents.values().map(|agent| agent.cgroups.len()).sum::<usize>();
-        // Half of these two maps is left for resolved addresses, and for runs and reloads.
+        let listings = self.destinations().map(|(_, p)| p.addresses.len() * p.ports.len().max(1));
+        let cgroups = self
+            .agents
+            .values()
+            .map(|agent| agent.cgroups.len() + agent.sidecars.len())
+            .sum::<usize>();
+        let allowed =
+            self.agents.values().filter_map(|agent| Some(agent.allowlist.as_ref()?.len()));
+        // Half of some maps is left for resolved addresses, and for runs and reloads.
         let sizes = [
             (listings.sum(), MAX_LISTINGS / 2, "addresses, counting each once a port"),
             (
-                self.direct.len() * self.steered_ports().len(),
+                self.direct.len() * (self.steered_ports().len() + 1),
                 MAX_LISTINGS / 2,
                 "`direct` ranges, counting each once a port",
             ),
             (cgroups + self.roots.len(), MAX_CGROUPS / 2, "cgroups"),
-            (self.limits_of(self.agents.iter()).count(), MAX_AGENTS, "agents, teams and providers"),
+            (allowed.sum(), MAX_RULES / 4, "`allow` entries, counting each once an agent"),
+            (
+                self.limits_of(self.agents.iter()).count(),
+                MAX_AGENTS,
+                "agents, teams and providers, counting each agent again for each tool",
+            ),
             (windows, MAX_WINDOWS - 1, "sliding and fixed windows"),
             (others, MAX_LIMITS - MAX_WINDOWS, "limits"),
         ];
@@ -270,9 +298,29 @@ fn read_group(field: &Field) -> Read<Limits> {
     Ok(limits)
 }
 
-/// What no second provider may have too.
-fn claims_of(provider: &Provider) -> Vec<String> {
-    let hosts = provider.hosts.iter().filter(|host| host.is_written());
+/// Who has each thing that can have only one owner.
+#[derive(Default)]
+struct Owners(HashMap<String, Scope>);
+
+impl Owners {
+    fn give(
+        &mut self,
+        claims: impl IntoIterator<Item = String>,
+        to: &Scope,
+        at: &Field,
+    ) -> Read<()> {
+        for claim in claims {
+            if let Some(other) = self.0.insert(claim.clone(), to.clone()).filter(|o| o != to) {
+                return Err(at.error(format!("{claim} already belongs to {other}")));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// What no second provider or tool may have too.
+fn claims_of(provider: &Provider, counts: fn(&HostPattern) -> bool) -> Vec<String> {
+    let hosts = provider.hosts.iter().filter(|host| counts(host));
     let mut claims: Vec<_> = hosts.map(|host| host.as_str().to_owned()).collect();
     for range in &provider.addresses {
         claims.extend(provider.ports.iter().map(|port| format!("{range} port {port}")));

@@ -124,7 +124,25 @@ fn a_bad_key_is_named_with_its_place_and_the_nearest_valid_name() {
         ("proxies: [socks5://proxy:1080]", "only http:// proxies can be metered"),
         ("direct: [example.com]", "is not an address or a range"),
         ("prices: {a*b: {input: 1, output: 1}}", "can only end a model's name"),
-        ("agents: {a: {egress: allowlist}}", "this version cannot enforce an allowlist"),
+        ("store: redis://valkey", "this version cannot enforce limits shared between hosts"),
+        ("agents: {a: {egress: whitelist}}", "the nearest valid name is `allowlist`"),
+        ("agents: {a: {allow: [https://x.com/docs]}}", "no scheme, port or path"),
+        ("agents: {a: {allow: [10.0.0.0/33]}}", "is not an address or a range"),
+        ("agents: {a: {allow: [10.0.0.*]}}", "is not an address or a range"),
+        ("agents: {a: {allow: ['a.*.com']}}", "a wildcard only at its start"),
+        ("agents: {a: {allow: ['*']}}", "would match every site"),
+        ("resolvers: [dns.google]", "is not an address or a range"),
+        ("agents: {a: {interface: veth0@if3}}", "write \"veth0\" alone"),
+        (
+            "agents: {a: {interface: t}, b: {interface: t}}",
+            "interface t already belongs to agent a",
+        ),
+        ("agents: {a: {cgroup: /x, sidecar: /x}}", "cannot be its sidecar too"),
+        ("defaults: {sidecar: /x}", "which is one agent's"),
+        ("tools: {t: {limits: {}}}", "needs `hosts` or `addresses`"),
+        ("tools: {t: {hosts: api.openai.com}}", "already belongs to provider openai"),
+        ("tools: {t: {hosts: x.com, limits: {usd-per-day: 1}}}", "a tool states no tokens"),
+        ("tools: {t: {hosts: x.com, per-agent: {}}}", "`limits-per-agent`"),
     ] {
         let error = Policy::parse(text).unwrap_err().to_string();
         assert!(error.contains(expected), "{text}\n{error}");
@@ -157,6 +175,23 @@ agents:
     );
     assert_eq!((agent.dry_run, agent.max_wait.as_secs()), (false, 5));
     assert_eq!(agent.soft_budgets, [(Period::Month, 200 * DOLLAR)]);
+}
+
+#[test]
+fn an_allowlist_adds_up_from_the_defaults_the_agent_and_the_flags() {
+    let text = "resolvers: 10.0.0.10\ndefaults: {egress: allowlist, allow: [PyPI.org.]}
+agents: {a: {allow: ['*.example.com', 198.51.100.7/24]}, b: {egress: open}}";
+    let policy = Policy::parse(text).unwrap();
+    let flags = Flags([("allow".into(), "db, ::1".into())].into());
+    let list = policy.agent_with(&name("a"), [&flags]).unwrap().allowlist.unwrap();
+    assert_eq!(list.names, ["pypi.org", "*.example.com", "db"]);
+    assert_eq!(
+        format!("{:?}", (&list.ranges, &list.resolvers)),
+        "([198.51.100.0/24, ::1/128], Some([10.0.0.10/32]))"
+    );
+    let hosts = ["pypi.org", "a.b.example.com", "example.com", "notexample.com", "x.pypi.org"];
+    assert_eq!(hosts.map(|host| list.has_name(host)), [true, true, false, false, false]);
+    assert_eq!(policy.agents[&name("b")].allowlist, None);
 }
 
 #[test]

@@ -1,10 +1,12 @@
-//! One HTTP call: read whole, admitted, sent on, and answered.
+//! One call to a provider: read whole, admitted, sent on, and answered.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use anyhow::anyhow;
 use bytes::{Bytes, BytesMut};
+use enforcer_common::account::{Cause, Counter};
 use http::header::{self, HeaderName};
 use http::request::Parts;
 use http::uri::Authority;
@@ -17,11 +19,11 @@ use super::body::Metered;
 use super::room::Share;
 use super::session::{Session, bare_host};
 use super::stream::InCall;
-use super::tab::{Payer, Tab, Want};
-use super::upstream::{Outgoing, Sender, was_turned_away};
+use super::tab::{Payer, Want};
+use super::upstream::{Outgoing, Streamed};
 use super::view::Seller;
 use super::{LARGE, PATIENCE, patiently, socket};
-use crate::provider::{Kind, Reader, Refusal, Request, path_of};
+use crate::provider::{Format, Kind, Reader, Refusal, Request, path_of};
 
 /// Anthropic's batches, the largest bodies that a provider takes as JSON, may be 256 MB.
 const LARGEST_BODY: usize = 256 << 20;
@@ -38,7 +40,7 @@ const NOT_FORWARDED: [HeaderName; 7] = [
     HeaderName::from_static("proxy-connection"),
 ];
 
-pub(super) type Reply = Response<Either<Metered, Full<Bytes>>>;
+pub(super) type Reply = Response<Either<Metered, Streamed>>;
 
 pub(super) async fn answer(
     session: Arc<Session>,
@@ -47,17 +49,35 @@ pub(super) async fn answer(
 ) -> Reply {
     let view = session.shared.view();
     let Some(payer) = Payer::of(&session.shared, &view, session.agent, session.provider) else {
-        // The client tries again, on a connection that is judged by the new policy.
-        let mut gone = closing(Response::new(Either::Right(Full::default())));
-        *gone.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
-        return gone;
+        return outdated();
     };
     let (head, body) = request.into_parts();
     let (format, is_grpc) = (Request::format(payer.seller.api, &head), Request::is_grpc(&head));
-    Exchange { session: &session, payer }.run(head, body, in_call).await.unwrap_or_else(|refusal| {
-        let reply = refusal.answer(format, is_grpc).map(|text| Either::Right(Full::from(text)));
-        if refusal.is_error() { closing(reply) } else { reply }
-    })
+    let reply = Exchange { session: &session, payer }.run(head, body, in_call).await;
+    reply.unwrap_or_else(|refusal| refuse(&refusal, format, is_grpc))
+}
+
+pub(super) fn refuse(refusal: &Refusal, format: &dyn Format, is_grpc: bool) -> Reply {
+    let reply = refusal.answer(format, is_grpc).map(whole);
+    if refusal.is_error() { closing(reply) } else { reply }
+}
+
+/// The client tries again, on a connection that is judged by the new policy.
+pub(super) fn outdated() -> Reply {
+    let mut gone = closing(Response::new(whole(String::new())));
+    *gone.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
+    gone
+}
+
+pub(super) fn whole(text: String) -> Either<Metered, Streamed> {
+    Either::Right(Full::from(text).map_err(|never| match never {}).boxed())
+}
+
+/// Each host that a request names. `None` is one that cannot be read.
+pub(super) fn hosts_of(head: &Parts) -> impl Iterator<Item = Option<String>> {
+    let headers = head.headers.get_all(header::HOST).iter();
+    let hosts = headers.map(|host| Authority::try_from(host.as_bytes()).ok());
+    hosts.chain(head.uri.authority().cloned().map(Some)).map(|host| host.as_ref().map(bare_host))
 }
 
 #[derive(Clone, Copy)]
@@ -103,17 +123,20 @@ impl Exchange<'_> {
         if upgrade.is_none() {
             strip(&mut head.headers);
         }
-        let (sender, mut reply) =
-            self.send(Outgoing::from_parts(head, Full::new(body)), &mut tab).await?;
+        let outgoing = Outgoing::from_parts(head, Either::Left(Full::new(body)));
+        let is_off = |is_off| if is_off { tab.set_off() } else { tab.call_back() };
+        let sent = session.upstream.send(outgoing, is_off).await;
+        let (sender, mut reply) = sent.map_err(|error| self.fail(&error))?;
         if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
-            let upgrade = upgrade
-                .ok_or_else(|| self.fail("it switched to a protocol that was not asked for"))?;
+            let upgrade = upgrade.ok_or_else(|| {
+                self.fail(&anyhow!("it switched to a protocol that was not asked for"))
+            })?;
             tokio::spawn(upgrade.relay(
                 Arc::clone(session),
                 hyper::upgrade::on(&mut reply),
                 in_call,
             ));
-            return Ok(reply.map(|_| Either::Right(Full::default())));
+            return Ok(reply.map(|_| whole(String::new())));
         }
 
         let (mut head, body) = reply.into_parts();
@@ -165,10 +188,7 @@ impl Exchange<'_> {
         let Some(name) = &self.session.name else {
             return Ok(());
         };
-        let headers = head.headers.get_all(header::HOST).iter();
-        let hosts = headers.map(|host| Authority::try_from(host.as_bytes()).ok());
-        let mut hosts = hosts.chain(head.uri.authority().cloned().map(Some));
-        if hosts.all(|host| host.is_some_and(|host| bare_host(&host) == *name)) {
+        if hosts_of(head).all(|host| host.as_ref() == Some(name)) {
             return Ok(());
         }
         let why = format!("the request's Host is not {name}, which this connection was made to");
@@ -215,55 +235,9 @@ impl Exchange<'_> {
         Ok(whole.freeze())
     }
 
-    /// A request is sent again only if none of it had left, as when a kept connection had closed.
-    async fn send(
-        self,
-        mut request: Outgoing,
-        tab: &mut Tab,
-    ) -> Result<(Sender, Response<Incoming>), Refusal> {
-        let mut may_retry = true;
-        loop {
-            let mut sender =
-                self.session.upstream.sender().await.map_err(|error| self.unreachable(&error))?;
-            tab.set_off();
-            let mut failure = match sender.send(request).await {
-                Ok(reply) => return Ok((sender, reply)),
-                Err(failure) => failure,
-            };
-            let unsent = failure.take_message();
-            if unsent.is_some() || was_turned_away(failure.error()) {
-                tab.call_back();
-            }
-            request =
-                unsent.filter(|_| may_retry).ok_or_else(|| self.fail(failure.into_error()))?;
-            may_retry = false;
-        }
-    }
-
-    fn unreachable(self, error: &anyhow::Error) -> Refusal {
-        let inner = error
-            .downcast_ref::<std::io::Error>()
-            .and_then(|error| error.get_ref()?.downcast_ref());
-        if let Some(rustls::Error::InvalidCertificate(why)) = inner {
-            // Without the names in it, which would make a new note of each.
-            let hint = if *why == rustls::CertificateError::UnknownIssuer {
-                "its CA is unknown; name a private one in `upstream-ca-file`"
-            } else {
-                "it is expired, or for another name"
-            };
-            let provider = &self.payer.seller.name;
-            self.session.shared.note(format!(
-                "calls to provider {provider} were not sent, because of its certificate: {hint}"
-            ));
-        }
-        self.fail(format_args!("{error:#}"))
-    }
-
-    fn fail(self, why: impl std::fmt::Display) -> Refusal {
-        self.reject(
-            StatusCode::BAD_GATEWAY,
-            format!("the call to provider {} failed: {why}", self.payer.seller.name),
-        )
+    fn fail(self, error: &anyhow::Error) -> Refusal {
+        let provider = format!("provider {}", self.payer.seller.name);
+        self.reject(StatusCode::BAD_GATEWAY, self.session.upstream.explain(&provider, error))
     }
 
     fn no_room(self) -> Refusal {
@@ -275,21 +249,25 @@ impl Exchange<'_> {
     fn reject(self, status: StatusCode, why: impl Into<String>) -> Refusal {
         let refusal = Refusal::error(&self.payer.terms.name, status, why);
         if status != StatusCode::BAD_GATEWAY {
-            self.payer.note_bad_request();
+            self.session.shared.turn_away(
+                self.payer.agent,
+                Counter::RequestsRefused,
+                Cause::BadRequest,
+            );
         }
         tracing::debug!("agent {}: {}", refusal.agent, refusal.message);
         refusal
     }
 }
 
-fn strip(headers: &mut HeaderMap) {
+pub(super) fn strip(headers: &mut HeaderMap) {
     for name in NOT_FORWARDED {
         headers.remove(name);
     }
 }
 
 /// As HTTP/1 would write them.
-fn size_of_headers(headers: &HeaderMap) -> usize {
+pub(super) fn size_of_headers(headers: &HeaderMap) -> usize {
     headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 4).sum()
 }
 

@@ -30,6 +30,7 @@ const SLOWEST_PROXY: Duration = Duration::from_secs(120);
 const LARGEST_GREETING: usize = 128 * 1024;
 const RELAY_BUFFER: usize = 32 * 1024;
 const TLS_HANDSHAKE: u8 = 22;
+const WEB_PORTS: [u16; 2] = [443, 80];
 
 pub(super) async fn greet(
     shared: Arc<Shared>,
@@ -61,6 +62,7 @@ pub(super) async fn greet(
         return reset(&client);
     };
     drop(view);
+    let _visit = dial.is_by_name().then(|| shared.visits.begin());
 
     let peer = SocketAddr::new(dial.peer.address(), dial.peer.port());
     let way = Way { shared: Arc::clone(&shared), network, peer, tunnel: None };
@@ -88,7 +90,7 @@ impl Greeting {
         loop {
             while let Some(length) = connect_request(&self.said) {
                 let request = self.said.split_to(length).freeze();
-                let mut server = self.server().await?;
+                let mut server = self.server(None).await?;
                 let answer = timeout(SLOWEST_PROXY, ask_proxy(&mut server, &request)).await??;
                 self.client.write_all(&answer).await?;
                 (self.server, self.way.tunnel, deadline) = (Some(server), Some(request), None);
@@ -128,45 +130,54 @@ impl Greeting {
     }
 
     async fn follow(mut self, dial: Dial) {
-        let is_tls = self.said.first() == Some(&TLS_HANDSHAKE);
-        let host = match (dial.route(), is_tls) {
-            (Route::Other, false) => self.plain_host().await,
+        let (route, is_tls) = (dial.route(), self.said.first() == Some(&TLS_HANDSHAKE));
+        // A host that wants the client's certificate is the one thing that an allowlist leaves alone.
+        let is_by_name = dial.is_by_name() && !(route == Route::Judged && is_tls);
+        let opening = match route {
+            _ if is_tls => Opening::Other,
+            Route::Other | Route::Judged if is_by_name => self.opening(PATIENCE).await,
+            Route::Other => self.opening(SILENCE).await,
+            _ => Opening::Other,
+        };
+        let host = if let Opening::Http(host) = &opening { host.clone() } else { None };
+        // The kernel reads neither of these two names.
+        let tunnel_host = match self.way.tunnel.as_deref().map(Opening::of) {
+            Some(Opening::Http(host)) => host,
             _ => None,
         };
-        // The kernel reads neither of these two names.
-        let tunnel_host = self.way.tunnel.as_deref().and_then(|request| host_in(request).ok()?);
         let named = || {
             let view = self.way.shared.view();
             [&tunnel_host, &host].into_iter().flatten().find_map(|host| view.provider_named(host))
         };
-        let provider = match dial.route() {
+        let provider = match route {
             Route::Provider => Some(dial.provider),
             Route::Other => named(),
             Route::Reading | Route::Judged => None,
         };
-        match provider {
-            Some(provider) => {
-                let Self { client, server, said, way } = self;
-                let client = Rewound::new(said.freeze(), client);
-                let name = host.or(tunnel_host);
-                let start =
-                    session::Start { agent: dial.agent, provider, is_tls, name, way, server };
-                Box::pin(session::serve(client, start)).await;
-            }
-            None => {
-                let name = host.or_else(|| server_name(&self.said));
-                if self.pass_through(name.as_deref()).await.is_err() {
-                    reset(&self.client);
-                }
-            }
+        // A web server may take for HTTP what is not quite that.
+        let may_be_http =
+            is_tls || opening != Opening::Other || WEB_PORTS.contains(&dial.peer.port());
+        if provider.is_some() || (is_by_name && may_be_http) {
+            let Self { client, server, said, way } = self;
+            let start = session::Start {
+                agent: dial.agent,
+                provider: provider.unwrap_or_default(),
+                is_tls,
+                is_by_name,
+                name: provider.and(host).or(tunnel_host),
+                way,
+                server,
+            };
+            return Box::pin(session::serve(Rewound::new(said.freeze(), client), start)).await;
+        }
+        let name = host.or_else(|| server_name(&self.said));
+        if self.pass_through(name.as_deref()).await.is_err() {
+            reset(&self.client);
         }
     }
 
     async fn pass_through(&mut self, name: Option<&str>) -> io::Result<()> {
-        let mut server = match self.server.take() {
-            Some(server) => server,
-            None => self.way.connect(name).await?,
-        };
+        let mut server = self.server(name).await?;
         server.write_all(&std::mem::take(&mut self.said)).await?;
         let copied = copy_bidirectional_with_sizes(
             &mut self.client,
@@ -178,44 +189,60 @@ impl Greeting {
         copied.map(drop).inspect_err(|_| reset(&server))
     }
 
-    async fn server(&mut self) -> io::Result<TcpStream> {
+    async fn server(&mut self, name: Option<&str>) -> io::Result<TcpStream> {
         match self.server.take() {
             Some(server) => Ok(server),
-            None => self.way.connect(None).await,
+            None => self.way.connect(name).await,
         }
     }
 
-    /// The host of the first request, if this is HTTP. Another protocol is not kept waiting.
-    async fn plain_host(&mut self) -> Option<String> {
-        let deadline = Instant::now() + SILENCE;
+    /// Reads on for as long as this could be the head of a request, but no longer than `patience`.
+    async fn opening(&mut self, patience: Duration) -> Opening {
+        let deadline = Instant::now() + patience;
         loop {
-            match host_in(&self.said) {
-                Ok(host) => return host,
-                Err(Partial) if self.said.len() > LARGEST_GREETING => return None,
-                Err(Partial) => {}
+            let opening = Opening::of(&self.said);
+            if opening != Opening::Unfinished || self.said.len() > LARGEST_GREETING {
+                return opening;
             }
             let read = timeout_at(deadline, self.client.read_buf(&mut self.said)).await;
-            read.ok()?.ok().filter(|&length| length != 0)?;
+            if !matches!(read, Ok(Ok(1..))) {
+                return opening;
+            }
         }
     }
 }
 
-struct Partial;
+/// How a connection without TLS starts.
+#[derive(PartialEq, Eq)]
+enum Opening {
+    /// With the host that the first request is for, by its target or else its `Host`.
+    Http(Option<String>),
+    Unfinished,
+    Other,
+}
 
-/// The host that an HTTP request is for, by its target or else its `Host`.
-fn host_in(bytes: &[u8]) -> Result<Option<String>, Partial> {
-    let mut headers = [httparse::EMPTY_HEADER; 128];
-    let mut request = httparse::Request::new(&mut headers);
-    match request.parse(bytes) {
-        Ok(httparse::Status::Partial) => return Err(Partial),
-        Ok(httparse::Status::Complete(_)) => {}
-        Err(_) => return Ok(None),
+impl Opening {
+    fn of(bytes: &[u8]) -> Self {
+        let mut headers = [httparse::EMPTY_HEADER; 128];
+        let mut request = httparse::Request::new(&mut headers);
+        match request.parse(bytes) {
+            // No method is in lower case, and another protocol's client may be waiting for an answer.
+            Ok(httparse::Status::Partial) if bytes.first().is_some_and(u8::is_ascii_lowercase) => {
+                return Self::Other;
+            }
+            Ok(httparse::Status::Partial) => return Self::Unfinished,
+            Ok(httparse::Status::Complete(_)) => {}
+            Err(_) if request.version.is_some() || bytes.starts_with(session::H2_PREFACE) => {
+                return Self::Http(None);
+            }
+            Err(_) => return Self::Other,
+        }
+        let target =
+            request.path.and_then(|path| path.parse::<http::Uri>().ok()?.into_parts().authority);
+        let header = request.headers.iter().find(|header| header.name.eq_ignore_ascii_case("host"));
+        let authority = target.or_else(|| Authority::try_from(header?.value).ok());
+        Self::Http(authority.map(|authority| session::bare_host(&authority)))
     }
-    let target =
-        request.path.and_then(|path| path.parse::<http::Uri>().ok()?.into_parts().authority);
-    let header = request.headers.iter().find(|header| header.name.eq_ignore_ascii_case("host"));
-    let authority = target.or_else(|| Authority::try_from(header?.value).ok());
-    Ok(authority.map(|authority| session::bare_host(&authority)))
 }
 
 /// The length of the `CONNECT` request that `bytes` start with, once it is all there.

@@ -1,13 +1,15 @@
 //! Metered mode: takes the connections that the kernel steers here, and meters those to providers.
 //!
 //! `listeners` accepts, `greeting` finds out where a connection leads, `session` ends its TLS and
-//! serves its HTTP, and `exchange` sees one call through. Keys, prompts and replies are never logged.
+//! serves its HTTP, and `exchange` sees one call to a provider through, as `relay` does one to a tool
+//! or an allowed name. Keys, prompts and replies are never logged.
 
 mod authority;
 mod body;
 mod exchange;
 mod greeting;
 mod listeners;
+mod relay;
 mod room;
 mod session;
 mod socket;
@@ -22,9 +24,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result};
+use enforcer_common::account::{Cause, Counter};
 use enforcer_common::{AccountId, NetworkId};
 use parking_lot::{Mutex, RwLock};
 use tokio::runtime::Runtime;
@@ -36,7 +39,8 @@ pub(crate) use view::{Files, View};
 
 use self::listeners::Listeners;
 use self::room::Room;
-use crate::kernel::{Pins, Steering};
+use self::stream::Calls;
+use crate::kernel::{Pins, Steering, host};
 
 /// How long a client may take over a handshake, a request's head, or the next piece of its body.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -46,6 +50,8 @@ const MOST_THREADS: usize = 8;
 const MOST_NOTES: usize = 64;
 /// A stopping daemon gives calls under way this long. One that is cut is charged its whole hold.
 const LAST_CALLS: Duration = Duration::from_secs(5);
+/// And a new connection to an allowed name this long to send its request, so that none fails.
+const LAST_VISITS: Duration = Duration::from_secs(1);
 
 pub(crate) struct Proxy {
     listeners: Listeners,
@@ -62,11 +68,20 @@ struct Shared {
     view: RwLock<Arc<View>>,
     room: Arc<Room>,
     notes: Mutex<BTreeSet<String>>,
+    /// Connections to allowed names that are open, and relayed calls that are under way.
+    visits: Calls,
+    relaying: Calls,
 }
 
 impl Shared {
     fn view(&self) -> Arc<View> {
         Arc::clone(&self.view.read())
+    }
+
+    fn turn_away(&self, agent: AccountId, counter: Counter, cause: Cause) {
+        if let Ok(account) = self.teller.records.account(agent) {
+            account.turn_away(counter, cause, host::boot_time());
+        }
     }
 
     /// Logs something once, and keeps it for `status` until the policy is loaded again.
@@ -93,6 +108,8 @@ impl Proxy {
             view: RwLock::new(Arc::new(view)),
             room: Arc::new(Room::for_all()),
             notes: Mutex::default(),
+            visits: Calls::default(),
+            relaying: Calls::default(),
         });
         let listeners = Listeners::new()?;
         let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
@@ -127,8 +144,10 @@ impl Proxy {
 
     pub(crate) async fn drain(&mut self) {
         self.stop_listening();
+        let (began, Shared { teller, visits, relaying, .. }) = (Instant::now(), &*self.shared);
+        let is_awaited = || !visits.is_idle() && began.elapsed() < LAST_VISITS;
         let last_calls = async {
-            while !self.shared.teller.is_idle() {
+            while !teller.is_idle() || !relaying.is_idle() || is_awaited() {
                 tokio::time::sleep(Duration::from_millis(20)).await;
             }
         };

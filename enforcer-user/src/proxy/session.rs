@@ -1,4 +1,4 @@
-//! One client connection to a provider: its TLS is ended here, and its HTTP is served.
+//! One connection to a provider, a tool or an allowed name: its TLS is ended here, and its HTTP is served.
 
 use std::convert::Infallible;
 use std::io;
@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use enforcer_common::AccountId;
-use enforcer_common::account::{Cause, Counter, Refusal};
+use enforcer_common::account::{Cause, Counter};
 use http::uri::Authority;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
@@ -23,18 +23,20 @@ use tokio_rustls::server::TlsStream;
 use super::stream::{Calls, Paced, Rewound};
 use super::upstream::{Upstream, Way};
 use super::view::Tenancy;
-use super::{PATIENCE, Shared, exchange};
-use crate::kernel::host;
+use super::{PATIENCE, Shared, exchange, relay};
 
 const LONGEST_IDLE: Duration = Duration::from_secs(300);
 const LARGEST_HEAD: usize = 128 * 1024;
 const MOST_STREAMS: u32 = 1024;
+pub(super) const H2_PREFACE: &[u8] = b"PRI * HTTP/2";
 
 /// What the greeting has found out.
 pub(super) struct Start {
     pub(super) agent: AccountId,
+    /// Or a tool. Nobody, for an allowed name.
     pub(super) provider: AccountId,
     pub(super) is_tls: bool,
+    pub(super) is_by_name: bool,
     /// The host that a plain request or a tunnel named, if that is what made it a provider's.
     pub(super) name: Option<String>,
     pub(super) way: Way,
@@ -46,6 +48,9 @@ pub(super) struct Session {
     pub(super) tenancy: Arc<Tenancy>,
     pub(super) agent: AccountId,
     pub(super) provider: AccountId,
+    is_relayed: bool,
+    /// The agent's allowlist has only names for this address.
+    pub(super) is_by_name: bool,
     /// The host that every request must be for, if the connection was made by name.
     pub(super) name: Option<String>,
     pub(super) upstream: Upstream,
@@ -54,47 +59,45 @@ pub(super) struct Session {
 }
 
 pub(super) async fn serve(client: Rewound<TcpStream>, start: Start) {
-    let Start { agent, provider, is_tls, name, way, server } = start;
+    let Start { agent, provider, is_tls, is_by_name, name, way, server } = start;
     let shared = Arc::clone(&way.shared);
     let Some(tenancy) = shared.view().agents.get(&agent).map(|terms| Arc::clone(&terms.tenancy))
     else {
         return;
     };
     let address = way.peer.ip().to_string();
-    let session = |name, server_name, is_h2| {
-        Arc::new(Session {
+    // A client can change its bytes after the kernel has read them, so the name is judged again.
+    let session = |name: Option<String>, server_name, is_h2| {
+        let view = shared.view();
+        if is_by_name && name.as_ref().is_some_and(|name| !view.allows(agent, name)) {
+            shared.turn_away(agent, Counter::ConnectionsRefused, Cause::NotAllowed);
+            return None;
+        }
+        let named = name.as_ref().and_then(|name| view.provider_named(name));
+        let provider = named.filter(|_| !view.is_provider(provider)).unwrap_or(provider);
+        Some(Arc::new(Session {
             shared: Arc::clone(&shared),
             tenancy: Arc::clone(&tenancy),
             agent,
             provider,
+            is_relayed: !view.is_provider(provider),
+            is_by_name,
             name,
             upstream: Upstream::new(way, server, server_name, is_h2),
             is_paid: AtomicBool::new(false),
-        })
+        }))
     };
-    let talk = async {
-        if !is_tls {
-            let is_h2 = client.starts_with(b"PRI * HTTP/2");
-            return speak(client, session(name, None, is_h2), is_h2).await;
-        }
-        let handshake = Box::pin(end_tls(
-            &shared,
-            &tenancy,
-            agent,
-            client,
-            name.as_deref().unwrap_or(&address),
-        ));
-        if let Ok(Ok((client, server_name))) = timeout(PATIENCE, handshake).await {
-            let is_h2 = client.get_ref().1.alpn_protocol() == Some(b"h2");
-            let name =
-                matches!(server_name, ServerName::DnsName(_)).then(|| server_name.to_str().into());
-            speak(client, session(name, Some(server_name), is_h2), is_h2).await;
-        }
-    };
-    tokio::select! {
-        biased;
-        () = tenancy.ended.notified() => {}
-        () = talk => {}
+    if !is_tls {
+        let is_h2 = client.starts_with(H2_PREFACE);
+        return speak(client, session(name, None, is_h2), is_h2).await;
+    }
+    let handshake =
+        Box::pin(end_tls(&shared, &tenancy, agent, client, name.as_deref().unwrap_or(&address)));
+    if let Ok(Ok((client, server_name))) = timeout(PATIENCE, handshake).await {
+        let is_h2 = client.get_ref().1.alpn_protocol() == Some(b"h2");
+        let name =
+            matches!(server_name, ServerName::DnsName(_)).then(|| server_name.to_str().into());
+        speak(client, session(name, Some(server_name), is_h2), is_h2).await;
     }
 }
 
@@ -119,17 +122,10 @@ async fn end_tls(
 
 /// Some clients send an alert, and some only close.
 fn note_distrust(shared: &Shared, agent: AccountId, error: &io::Error) {
-    let view = shared.view();
-    let (Ok(account), Some(terms)) =
-        (shared.teller.records.account(agent), view.agents.get(&agent))
-    else {
-        return;
-    };
-    let now = host::boot_time();
-    account.note_refusal(Refusal { cause: Cause::Untrusted, at: now, until: now });
-    account.count(Counter::ConnectionsRefused, 1);
-    account.last_active.set(now.0);
-    if error.kind() == io::ErrorKind::InvalidData {
+    shared.turn_away(agent, Counter::ConnectionsRefused, Cause::Untrusted);
+    if let Some(terms) = shared.view().agents.get(&agent)
+        && error.kind() == io::ErrorKind::InvalidData
+    {
         shared.note(format!(
             "agent {} does not trust the enforcer's CA, so it cannot reach providers; give it the \
              output of `enforcer ca --bundle`",
@@ -140,13 +136,20 @@ fn note_distrust(shared: &Shared, agent: AccountId, error: &io::Error) {
 
 async fn speak(
     client: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    session: Arc<Session>,
+    session: Option<Arc<Session>>,
     is_h2: bool,
 ) {
+    let Some(session) = session else { return };
     let calls = Calls::default();
     let service = service_fn(|request| {
-        let answer = exchange::answer(Arc::clone(&session), request, calls.begin());
-        Box::pin(async move { Ok::<_, Infallible>(answer.await) })
+        let (session, in_call) = (Arc::clone(&session), calls.begin());
+        Box::pin(async move {
+            Ok::<_, Infallible>(if session.is_relayed {
+                relay::answer(session, request, in_call).await
+            } else {
+                exchange::answer(session, request, in_call).await
+            })
+        })
     });
     let serving = async {
         if is_h2 {
@@ -164,6 +167,7 @@ async fn speak(
     };
     tokio::select! {
         biased;
+        () = session.tenancy.ended.notified(), if session.provider != AccountId::NONE => {}
         // A failure here is the client's own, and hyper has answered it if it could.
         _ = serving => {}
         () = calls.until_idle_for(LONGEST_IDLE) => {}

@@ -56,6 +56,10 @@ impl Calls {
         InCall(self.clone())
     }
 
+    pub(super) fn is_idle(&self) -> bool {
+        self.lull().is_some()
+    }
+
     /// Returns once no call has been under way for between one and two times `time`.
     pub(super) async fn until_idle_for(&self, time: Duration) {
         loop {

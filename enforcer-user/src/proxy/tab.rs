@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use enforcer_common::account::{self, Cause, Counter};
+use enforcer_common::account::Cause;
 use enforcer_common::{AccountId, Nanos};
 use http::StatusCode;
 
@@ -12,7 +12,7 @@ use super::turns::Open;
 use super::view::{Seller, Terms, View};
 use crate::books::{Block, Reason};
 use crate::kernel::{Records, host};
-use crate::policy::{Name, Scope};
+use crate::policy::{self, Name, Scope};
 use crate::provider::{Kind, Order, Quote, Refusal, Statement, Why};
 use crate::quota::{Bill, Call, Denial};
 
@@ -78,19 +78,6 @@ impl<'a> Payer<'a> {
         self.shared.teller.carry(&call, sent, received);
     }
 
-    pub(super) fn note_bad_request(self) {
-        if let Ok(account) = self.shared.teller.records.account(self.agent) {
-            let now = host::boot_time();
-            account.note_refusal(account::Refusal {
-                cause: Cause::BadRequest,
-                at: now,
-                until: now,
-            });
-            account.count(Counter::RequestsRefused, 1);
-            account.last_active.set(now.0);
-        }
-    }
-
     fn price(self, want: Want) -> (Call, Quote) {
         let Terms { agent, team, org, .. } = self.terms;
         let is_free = want.order.kind == Kind::Free;
@@ -119,14 +106,7 @@ impl<'a> Payer<'a> {
             Ok(admitted) => {
                 Ok(Tab { admitted, quote, shared: Arc::clone(self.shared), agent: name.clone() })
             }
-            Err(denial) => Err(explain(&self.shared.teller.records, self.agent, name, denial)
-                .unwrap_or_else(|| {
-                    Refusal::error(
-                        name,
-                        StatusCode::SERVICE_UNAVAILABLE,
-                        "the limits cannot be read",
-                    )
-                })),
+            Err(denial) => Err(refusal(&self.shared.teller.records, self.agent, name, denial)),
         }
     }
 }
@@ -197,6 +177,13 @@ impl Open for Tab {
     }
 }
 
+/// `payer` is the account of the agent `name`, or one of its purses.
+pub(super) fn refusal(records: &Records, payer: AccountId, name: &Name, denial: Denial) -> Refusal {
+    let unread =
+        || Refusal::error(name, StatusCode::SERVICE_UNAVAILABLE, "the limits cannot be read");
+    explain(records, payer, name, denial).unwrap_or_else(unread)
+}
+
 fn explain(records: &Records, agent: AccountId, name: &Name, denial: Denial) -> Option<Refusal> {
     let now = host::now();
     let (block, until, owner) = match denial {
@@ -218,6 +205,7 @@ fn explain(records: &Records, agent: AccountId, name: &Name, denial: Denial) -> 
             )
         }
     };
+    let scope = records.scope_of(owner).ok()?.unwrap_or_else(|| Scope::agent(name));
     let renews_in = || block.lifts_at?.duration_since(now.wall).try_into().ok();
     Some(Refusal {
         why: match block.reason {
@@ -233,7 +221,9 @@ fn explain(records: &Records, agent: AccountId, name: &Name, denial: Denial) -> 
             Some((until - now.boot).into())
         },
         agent: name.clone(),
-        scope: records.scope_of(owner).ok()?.or_else(|| Some(Scope::agent(name))),
+        scope: Some(
+            scope.as_purse().map_or(scope, |(_, tool)| Scope::new(policy::Kind::Tool, &tool)),
+        ),
         limit: block.limit.map(Into::into),
     })
 }

@@ -12,7 +12,8 @@ use anyhow::{Context as _, Result, ensure};
 use bytes::{Bytes, BytesMut};
 use http::header::HOST;
 use http::{Request, Response, Uri, Version};
-use http_body_util::Full;
+use http_body_util::combinators::BoxBody;
+use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 use hyper::client::conn::{TrySendError, http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -35,7 +36,10 @@ const OTHER_ADDRESSES: usize = 4;
 const STREAM_WINDOW: u32 = 512 * 1024;
 const CONNECTION_WINDOW: u32 = 64 << 20;
 
-pub(super) type Outgoing = Request<Full<Bytes>>;
+/// A body that is passed on as it comes.
+pub(super) type Streamed = BoxBody<Bytes, hyper::Error>;
+type Payload = Either<Full<Bytes>, Streamed>;
+pub(super) type Outgoing = Request<Payload>;
 
 /// How to reach the server.
 pub(super) struct Way {
@@ -85,13 +89,13 @@ pub(super) async fn ask_proxy(proxy: &mut TcpStream, request: &[u8]) -> io::Resu
 }
 
 pub(super) enum Sender {
-    Http1(http1::SendRequest<Full<Bytes>>),
-    Http2(http2::SendRequest<Full<Bytes>>),
+    Http1(http1::SendRequest<Payload>),
+    Http2(http2::SendRequest<Payload>),
 }
 
 impl Sender {
     /// The error has the request if none of it was sent.
-    pub(super) async fn send(
+    async fn send(
         &mut self,
         mut request: Outgoing,
     ) -> Result<Response<Incoming>, TrySendError<Outgoing>> {
@@ -114,7 +118,7 @@ impl Sender {
 }
 
 /// Whether an HTTP/2 server has said that it did not start on the request.
-pub(super) fn was_turned_away(error: &hyper::Error) -> bool {
+fn was_turned_away(error: &hyper::Error) -> bool {
     let error = error
         .source()
         .and_then(|error| error.downcast_ref::<h2::Error>())
@@ -133,13 +137,13 @@ pub(super) struct Upstream {
     wants_h2: bool,
     /// A connection that the greeting had to open.
     unused: Mutex<Option<TcpStream>>,
-    idle: Mutex<Vec<(Instant, http1::SendRequest<Full<Bytes>>)>>,
+    idle: Mutex<Vec<(Instant, http1::SendRequest<Payload>)>>,
     multiplexed: tokio::sync::Mutex<Multiplexed>,
 }
 
 enum Multiplexed {
     Untried,
-    Open(http2::SendRequest<Full<Bytes>>),
+    Open(http2::SendRequest<Payload>),
     NotOffered,
 }
 
@@ -161,7 +165,52 @@ impl Upstream {
         }
     }
 
-    pub(super) async fn sender(&self) -> Result<Sender> {
+    /// A request is sent again only if none of it had left, as when a kept connection had closed.
+    /// `is_off` is told whenever it changes whether the server may have the request.
+    pub(super) async fn send(
+        &self,
+        mut request: Outgoing,
+        mut is_off: impl FnMut(bool),
+    ) -> Result<(Sender, Response<Incoming>)> {
+        let mut may_retry = true;
+        loop {
+            let mut sender = self.sender().await?;
+            is_off(true);
+            let mut failure = match sender.send(request).await {
+                Ok(reply) => return Ok((sender, reply)),
+                Err(failure) => failure,
+            };
+            let unsent = failure.take_message();
+            if unsent.is_some() || was_turned_away(failure.error()) {
+                is_off(false);
+            }
+            request = unsent.filter(|_| may_retry).ok_or_else(|| failure.into_error())?;
+            may_retry = false;
+        }
+    }
+
+    /// Says why a call to `whom` failed. A certificate that is not trusted is noted for `status` too.
+    pub(super) fn explain(&self, whom: &str, error: &anyhow::Error) -> String {
+        let inner =
+            error.downcast_ref::<io::Error>().and_then(|error| error.get_ref()?.downcast_ref());
+        if let Some(rustls::Error::InvalidCertificate(why)) = inner {
+            // Without the names in it, which would make a new note of each.
+            let hint = if *why == rustls::CertificateError::UnknownIssuer {
+                "its CA is unknown; name a private one in `upstream-ca-file`"
+            } else {
+                "it is expired, or for another name"
+            };
+            let note = format!("calls to {whom} were not sent, because of its certificate: {hint}");
+            self.way.shared.note(note);
+        }
+        format!("the call to {whom} failed: {error:#}")
+    }
+
+    pub(super) fn peer(&self) -> SocketAddr {
+        self.way.peer
+    }
+
+    async fn sender(&self) -> Result<Sender> {
         let mut multiplexed = self.multiplexed.lock().await;
         match &*multiplexed {
             Multiplexed::Open(sender) if !sender.is_closed() => {
@@ -193,7 +242,7 @@ impl Upstream {
         }
     }
 
-    fn take_idle(&self) -> Option<http1::SendRequest<Full<Bytes>>> {
+    fn take_idle(&self) -> Option<http1::SendRequest<Payload>> {
         let (mut idle, longest) =
             (self.idle.lock(), KEPT_IDLE[usize::from(self.server_name.is_some())]);
         idle.retain(|(since, _)| since.elapsed() < longest);

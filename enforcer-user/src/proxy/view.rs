@@ -79,7 +79,7 @@ pub(crate) struct View {
     /// The metered agents.
     pub(super) agents: HashMap<AccountId, Terms>,
     pub(super) prices: Arc<PriceList>,
-    /// In the order that `names` goes by.
+    /// With the tools, in the order that `names` goes by.
     providers: Vec<Seller>,
     names: NameTable,
     /// Towards providers, without and with HTTP/2.
@@ -91,6 +91,8 @@ pub(super) struct Terms {
     pub(super) agent: Agent,
     pub(super) team: AccountId,
     pub(super) org: AccountId,
+    /// What it pays each tool from.
+    pub(super) purses: HashMap<AccountId, AccountId>,
     pub(super) tenancy: Arc<Tenancy>,
 }
 
@@ -107,6 +109,7 @@ pub(super) struct Tenancy {
 pub(super) struct Seller {
     pub(super) id: AccountId,
     pub(super) name: Name,
+    pub(super) is_tool: bool,
     pub(super) api: Api,
     pub(super) id_in_table: Option<&'static str>,
     pub(super) ask_for_usage: bool,
@@ -129,7 +132,9 @@ impl View {
                 turn: Semaphore::new(1),
                 ended: Notify::new(),
             };
+            let purse = |tool| (id(Scope::new(Kind::Tool, tool)), id(Scope::purse(name, tool)));
             let terms = Terms {
+                purses: policy.tools.keys().map(purse).collect(),
                 name: name.clone(),
                 agent: agent.clone(),
                 team: team.unwrap_or_default(),
@@ -138,9 +143,10 @@ impl View {
             };
             (id(Scope::agent(name)), terms)
         };
-        let providers = policy.providers.iter().map(|(name, provider)| Seller {
-            id: id(Scope::new(Kind::Provider, name)),
-            name: name.clone(),
+        let providers = policy.destinations().map(|(scope, provider)| Seller {
+            id: id(scope.clone()),
+            is_tool: scope.kind == Kind::Tool,
+            name: scope.name,
             api: provider.api,
             id_in_table: provider.seller,
             ask_for_usage: provider.ask_for_usage.unwrap_or(true),
@@ -170,6 +176,17 @@ impl View {
 
     pub(super) fn provider_named(&self, host: &str) -> Option<AccountId> {
         Some(self.providers.get(self.names.provider_of(host)?)?.id)
+    }
+
+    /// Whether calls to it are metered in a provider's format, and not just relayed.
+    pub(super) fn is_provider(&self, id: AccountId) -> bool {
+        self.provider(id).is_some_and(|seller| !seller.is_tool)
+    }
+
+    /// Whether the agent's allowlist has `host`, as a name or as that of a provider or a tool.
+    pub(super) fn allows(&self, agent: AccountId, host: &str) -> bool {
+        let list = self.agents.get(&agent).and_then(|terms| terms.agent.allowlist.as_ref());
+        list.is_none_or(|list| list.has_name(host)) || self.provider_named(host).is_some()
     }
 
     pub(super) fn tls(&self, offer_h2: bool) -> Arc<ClientConfig> {

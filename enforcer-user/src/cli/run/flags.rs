@@ -5,7 +5,7 @@ use enforcer_common::{Meter, Period};
 
 use crate::policy::{Flags, LimitKey};
 
-const SETTINGS: [(&str, &str, &str); 10] = [
+const SETTINGS: [(&str, &str, &str); 13] = [
     (
         "model",
         "MODEL",
@@ -32,6 +32,21 @@ const SETTINGS: [(&str, &str, &str); 10] = [
         "kernel|metered",
         "Estimate tokens and dollars from bytes, or end TLS and count them exactly [default: kernel]",
     ),
+    (
+        "egress",
+        "open|allowlist",
+        "Whether to refuse all but providers, tools, resolvers and --allow [default: open]",
+    ),
+    (
+        "allow",
+        "NAMES",
+        "More that an allowlist admits: names, *.domains, addresses and ranges; can be repeated",
+    ),
+    (
+        "resolvers",
+        "ADDRESSES",
+        "The DNS servers that an allowlist admits and believes [default: the host's]",
+    ),
     ("concurrency", "CALLS", "Metered: calls under way at once"),
     (
         "on-daemon-down",
@@ -50,6 +65,7 @@ const SETTINGS: [(&str, &str, &str); 10] = [
     ),
 ];
 const DRY_RUN: &str = "dry-run";
+const LISTS: [&str; 2] = ["allow", "resolvers"];
 
 /// The limits that `--help` lists. The other 19 work the same.
 const SHOWN: [(Meter, Period, &str); 6] = [
@@ -71,7 +87,8 @@ fn keys() -> impl Iterator<Item = String> {
 }
 
 fn flag(key: String) -> Arg {
-    let arg = Arg::new(&key).long(&key);
+    let action = if LISTS.contains(&key.as_str()) { ArgAction::Append } else { ArgAction::Set };
+    let arg = Arg::new(&key).long(&key).action(action);
     arg.value_parser(move |value: &str| Flags::check(&key, value).map(|()| value.to_owned()))
 }
 
@@ -88,8 +105,7 @@ impl clap::Args for AgentFlags {
         });
         let settings =
             SETTINGS.map(|(key, value, help)| flag(key.into()).value_name(value).help(help));
-        let dry_run =
-            flag(DRY_RUN.into()).action(ArgAction::Set).num_args(0).default_missing_value("true");
+        let dry_run = flag(DRY_RUN.into()).num_args(0).default_missing_value("true");
         command
             .args(settings)
             .arg(dry_run.help("Count and report, but refuse nothing"))
@@ -103,8 +119,10 @@ impl clap::Args for AgentFlags {
 
 impl clap::FromArgMatches for AgentFlags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, Error> {
-        let given =
-            keys().filter_map(|key| Some((key.clone(), matches.get_one::<String>(&key)?.clone())));
+        let given = keys().filter_map(|key| {
+            let values: Vec<String> = matches.get_many(&key)?.cloned().collect();
+            Some((key, values.join(",")))
+        });
         Ok(Self(Flags(given.collect())))
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use enforcer_common::Nanos;
 use jiff::Timestamp;
 
-use crate::books::AgentStats;
+use crate::books::{AgentStats, Requests};
 use crate::quota::Now;
 use crate::text::{dollars, mark, size, span};
 
@@ -100,6 +100,14 @@ pub(super) fn summary(
         ),
         ("spend", format!("{usd_mark}{}", dollars((end.usd - start.usd).max(0.0)))),
     ];
+    for tool in &end.tools {
+        let before = start.tools.iter().find(|before| before.name == tool.name).map(|t| t.requests);
+        let grown =
+            |read: fn(Requests) -> u64| read(tool.requests).saturating_sub(before.map_or(0, read));
+        let others = [(grown(|r| r.held), "held"), (grown(|r| r.would_refuse), would)];
+        let calls = tally(grown(|r| r.admitted), grown(|r| r.refused), others);
+        rows.push(("tool", format!("{}: {calls}", tool.name)));
+    }
     let remarks = end.requests.remarks(Some(&start.requests));
     rows.extend(remarks.into_iter().map(|remark| ("note", remark)));
     if !end.in_kernel {

@@ -14,8 +14,8 @@ use nix::unistd::Pid;
 
 use super::summary::{Narrator, summary};
 use super::{Job, Report, send};
-use crate::books::AgentStats;
-use crate::cli::{daemon, stats};
+use crate::books::{AgentStats, Stats};
+use crate::cli::{ask_or_do, daemon, exposure};
 use crate::control::{self, Request, Run, Unreachable};
 use crate::folders::Folders;
 use crate::kernel::{Cgroups, host, process};
@@ -62,10 +62,10 @@ fn oversee(folders: &Folders, stream: &mut UnixStream) -> Result<()> {
     }
 
     let look = || -> Result<AgentStats> {
-        stats::fetch(folders, Some(agent.clone()))?
-            .agents
-            .pop()
-            .context("the agent has no counters")
+        let request = Request::Stats { agent: Some(agent.clone()) };
+        let mut stats: Stats =
+            ask_or_do(folders, &request, |books| books.stats(Some(&agent), host::now()))?;
+        stats.agents.pop().context("the agent has no counters")
     };
     let (start, began) = (look()?, Instant::now());
     let mut narrator = Narrator::new(start.clone());
@@ -82,6 +82,10 @@ fn oversee(folders: &Folders, stream: &mut UnixStream) -> Result<()> {
         }
     }
     send(stream, &Report::Notice(summary(&start, &look()?, began.elapsed(), host::now().wall)))?;
+    let strays = exposure::outlook(folders, Some(&agent))?.remove(&agent).and_then(|o| o.strays);
+    if let Some(strays) = strays.filter(|strays| !strays.is_empty()) {
+        send(stream, &Report::Notice(strays.advice(start.dry_run)))?;
+    }
     if lodging.leave() {
         send(stream, &Report::Lingering)?;
     }

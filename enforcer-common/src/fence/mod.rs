@@ -1,0 +1,151 @@
+//! `egress: allowlist`: lets an agent reach only what its policy names.
+//!
+//! A range is allowed as it stands. A name is allowed only at the addresses that DNS has given for
+//! it, which `answers` reads on their way to the agent. So an address is known before the agent can
+//! dial it, with or without a daemon. `passage` judges connections by what is known.
+
+mod answers;
+mod claim;
+mod passage;
+
+pub use answers::{DNS_PORT, Reading};
+pub use claim::{Claim, HostName, Range, Rule, Sighting, Sort, Spot};
+pub use passage::Passage;
+
+use crate::account::{Account, Cause};
+use crate::flow::{Verdict, listing};
+use crate::host::account;
+use crate::layout::Endpoint;
+use crate::packet::{self, Transport, UDP};
+use crate::{AccountId, Fault, Maps, Nanos, NetworkId, Wire};
+
+const ICMP: u8 = 1;
+const IGMP: u8 = 2;
+const ICMPV6: u8 = 58;
+
+/// The maps of the allowlists.
+pub trait Lists: Maps {
+    fn has_range(&self, range: Range) -> bool;
+    fn has_name(&self, rule: &Rule) -> bool;
+    /// Whether DNS has given this address for this name.
+    fn is_bound(&self, claim: &Claim) -> bool;
+    /// What DNS has given this address for, whatever the name.
+    fn sighting(&self, spot: &Spot) -> Option<Sighting>;
+    /// Makes both of those true.
+    fn bind(&self, claim: &Claim, spot: &Spot, sighting: Sighting) -> Result<(), Fault>;
+    /// Remembers what was not allowed, for the operator.
+    fn note_stray(&self, spot: &Spot, now: Nanos);
+    fn note_stray_name(&self, claim: &Claim, now: Nanos);
+}
+
+/// What an agent's allowlist says of an address and port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Standing {
+    /// Anything may be sent there.
+    Trusted,
+    /// Allowed names lead there. One of them is this provider's or tool's, unless that is nobody.
+    ByName(AccountId),
+    Unknown,
+}
+
+impl Standing {
+    #[inline(always)]
+    fn of(maps: &impl Lists, agent: AccountId, network: NetworkId, peer: Endpoint) -> Self {
+        let listed = listing(maps, peer);
+        if listed.is_some_and(|listed| listed.is_exclusive()) || is_in_range(maps, agent, peer) {
+            return Self::Trusted;
+        }
+        if let Some(listed) = listed {
+            return Self::ByName(listed.provider);
+        }
+        let mut spot = Spot::new(agent, network, peer, Sort::Provider);
+        // A provider's own entries among the ranges are its ports.
+        if let Some(Sighting { provider, .. }) = maps.sighting(&spot)
+            && maps.has_range(Range { owner: provider, start: peer })
+        {
+            return Self::ByName(provider);
+        }
+        spot.sort = Sort::Allowed as u32;
+        if maps.sighting(&spot).is_none() {
+            spot.network = NetworkId::EVERY;
+            if maps.sighting(&spot).is_none() {
+                return Self::Unknown;
+            }
+        }
+        Self::ByName(AccountId::NONE)
+    }
+}
+
+/// Judges a packet that is not TCP. It can carry no name, so only ranges and resolvers take it.
+#[inline(always)]
+pub fn datagram(
+    maps: &impl Lists,
+    wire: &impl Wire,
+    id: AccountId,
+    is_raw: bool,
+    clock: impl FnOnce() -> Nanos,
+) -> Result<Verdict, Fault> {
+    let agent = account(maps, id)?;
+    if agent.fence.get() == 0 {
+        return Ok(Verdict::Pass);
+    }
+    let transport = Transport::find(wire)?;
+    let peer = transport.destination(wire)?;
+    let port = match transport.protocol {
+        ICMPV6 if is_about_the_link(wire, transport)? => return Ok(Verdict::Pass),
+        // The stack sends these unasked, so they are not held against the agent.
+        ICMP | IGMP | ICMPV6 => {
+            let passes = !agent.is_enforced() || is_in_range(maps, id, peer.on_every_port());
+            return Ok(if passes { Verdict::Pass } else { Verdict::Refuse });
+        }
+        // Docker has its resolver's port rewritten before this hook sees it.
+        UDP if peer.has_address_of(&DOCKERS_RESOLVER) => DNS_PORT,
+        UDP => peer.port(),
+        _ => 0,
+    };
+    if is_raw | (transport.source(wire)?.port() == DNS_PORT) {
+        return forgery(maps, id, clock);
+    }
+    let peer = Endpoint::v6(peer.words(), port);
+    if is_in_range(maps, id, peer) {
+        return Ok(Verdict::Pass);
+    }
+    let now = clock();
+    maps.note_stray(&Spot::stray(id, peer, Sort::Datagram), now);
+    Ok(refuse(agent, Cause::NotAllowed, now))
+}
+
+/// Judges a packet that could pass for a resolver's answer to the agent itself: one from DNS's
+/// port, or from a raw socket.
+#[inline(always)]
+pub fn forgery(
+    maps: &impl Lists,
+    id: AccountId,
+    clock: impl FnOnce() -> Nanos,
+) -> Result<Verdict, Fault> {
+    let agent = account(maps, id)?;
+    let is_open = agent.fence.get() == 0;
+    Ok(if is_open { Verdict::Pass } else { refuse(agent, Cause::CouldForge, clock()) })
+}
+
+const DOCKERS_RESOLVER: Endpoint = Endpoint::v4(u32::from_ne_bytes([127, 0, 0, 11]), DNS_PORT);
+
+/// Neighbour and multicast discovery, without which IPv6 reaches nothing. No router passes them on.
+#[inline(always)]
+fn is_about_the_link(wire: &impl Wire, transport: Transport) -> Result<bool, Fault> {
+    let ([kind], [prefix, scope]) =
+        (packet::read(wire, transport.offset)?, packet::read(wire, 24)?);
+    let is_to_neighbours = (prefix == 0xff) & (scope == 2);
+    Ok(is_to_neighbours | matches!(kind, 135 | 136))
+}
+
+#[inline(always)]
+fn is_in_range(maps: &impl Lists, owner: AccountId, peer: Endpoint) -> bool {
+    maps.has_range(Range { owner, start: peer.on_every_port() })
+        || maps.has_range(Range { owner, start: peer })
+}
+
+#[inline(always)]
+fn refuse(agent: &Account, cause: Cause, now: Nanos) -> Verdict {
+    if agent.refuse_outright(cause, now) { Verdict::Refuse } else { Verdict::Pass }
+}

@@ -1,0 +1,404 @@
+//! The guard on the host's end of an agent's interface. It judges the frames that no cgroup hook has
+//! seen, those of packet sockets, gVisor and virtual machines, with the verdicts that sockets get.
+//!
+//! Their sender has TCP in its own hands, so nothing here takes a frame's word for what came before.
+
+use crate::account::Cause;
+use crate::fence::{self, DNS_PORT, Lists, Passage};
+use crate::flow::{self, Connect, Destination, Flow, Verdict};
+use crate::host::account;
+use crate::layout::{AGENTS_CONDUITS, Endpoint};
+use crate::packet::{Segment, TCP, Transport, UDP, read};
+use crate::{AccountId, CgroupId, Fault, Maps, Nanos, NetworkId, Seq, SocketState, Wire, Word};
+
+/// How long a silent connection stays known: one that is over, one to a provider that the agent has
+/// closed but may still be answered on, and one that is open.
+const WHEN_OVER: Nanos = Nanos::from_secs(10);
+const WHEN_CLOSED: Nanos = Nanos::from_secs(900);
+const WHEN_OPEN: Nanos = Nanos::from_secs(6 * 3600);
+
+/// One guarded interface.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Post {
+    /// Who pays for a frame whose socket no agent claims.
+    pub agent: AccountId,
+    /// Non-zero if nobody else uses the interface, so that it may be isolated.
+    pub is_own: u32,
+}
+
+impl Post {
+    #[inline(always)]
+    pub fn is_isolated(self, maps: &impl Maps) -> bool {
+        self.is_own != 0 && maps.account(self.agent).is_some_and(|agent| agent.is_isolated())
+    }
+
+    /// For a frame that is neither IP nor ARP, and might be unwrapped to a call further on.
+    #[inline(always)]
+    pub fn admits_the_unreadable(self, maps: &impl Maps, now: Nanos) -> bool {
+        maps.account(self.agent).is_some_and(|agent| !agent.refuse_outright(Cause::NotTcp, now))
+    }
+}
+
+/// A connection, seen from the agent's side.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[repr(C)]
+pub struct Tuple {
+    pub interface: u32,
+    pub local: Endpoint,
+    pub peer: Endpoint,
+}
+
+/// What the guard keeps of a connection. All zeros is a valid start.
+#[derive(Debug, Default)]
+#[repr(C)]
+pub struct Conduit {
+    summary: Summary,
+    /// Guards what is sent. A sender can put one connection's frames on several CPUs.
+    sending: Word,
+    /// The number of the first byte that the agent sends.
+    first: Seq,
+    has_dialled: bool,
+    /// The server has acknowledged that very SYN.
+    is_answered: bool,
+    is_accepted: bool,
+    has_closed: bool,
+    peer_has_closed: bool,
+    _spare: [u64; 3],
+    flow: Flow,
+    passage: Passage,
+}
+
+/// The start of a [`Conduit`], which is what the daemon needs to drop a dead one.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Summary {
+    pub expires_at: Nanos,
+    pub agent: AccountId,
+    pub spare: u32,
+}
+
+/// The guard's maps.
+pub trait Conduits: Lists {
+    #[expect(clippy::mut_from_ref, reason = "it lies in a map, not in `self`")]
+    fn conduit(&self, tuple: &Tuple) -> Option<&mut Conduit>;
+    /// Each returns whether it was this call that did it.
+    fn open_conduit(&self, tuple: &Tuple) -> bool;
+    fn close_conduit(&self, tuple: &Tuple) -> bool;
+    /// Notes a SYN to the agent, or a query from it, so that the reply is known for one.
+    fn expect_reply(&self, tuple: &Tuple, agent: AccountId);
+    fn expected_by(&self, tuple: &Tuple) -> Option<AccountId>;
+    /// Runs [`fence::Reading::learn`] on memory of its own.
+    fn learn(&self, wire: &impl Wire, agent: AccountId, network: NetworkId, now: Nanos);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ruling {
+    Pass,
+    Drop,
+    /// Turn it into a reset for both ends.
+    Reset,
+}
+
+/// An IP packet on a guarded interface. Of `W`, only its bytes and its sender's cgroups are used.
+pub struct Frame<W> {
+    pub wire: W,
+    pub tuple: Tuple,
+    pub segment: Segment,
+    /// Where TCP's header starts.
+    pub offset: u32,
+    agent: AccountId,
+    protocol: u8,
+    is_whole: bool,
+    state: SocketState,
+}
+
+impl<W: Wire> Frame<W> {
+    #[inline(always)]
+    pub fn new(wire: W, interface: u32, post: Post) -> Self {
+        Self {
+            wire,
+            tuple: Tuple { interface, ..Tuple::default() },
+            segment: Segment::default(),
+            offset: 0,
+            agent: post.agent,
+            protocol: 0,
+            is_whole: false,
+            state: SocketState::Open,
+        }
+    }
+
+    /// Judges a frame from the agent. `is_seen` says that the cgroup hooks have judged its socket.
+    #[inline(always)]
+    pub fn leave(
+        &mut self,
+        maps: &impl Conduits,
+        is_seen: bool,
+        clock: impl Fn() -> Nanos,
+    ) -> Result<Ruling, Fault> {
+        if let Err(fault) = self.parse(true) {
+            return if is_seen { Ok(Ruling::Pass) } else { Err(fault) };
+        }
+        // A socket may carry on what a frame began, so a known connection is judged whoever sends.
+        let is_known = self.is_segment() && maps.conduit(&self.tuple).is_some();
+        if !is_known {
+            if is_seen {
+                return Ok(Ruling::Pass);
+            }
+            self.agent = self.wire.agent(maps).unwrap_or(self.agent);
+            if !self.is_segment() {
+                return self.leave_as_datagram(maps, clock());
+            } else if let Some(ruling) = self.open(maps, &clock)? {
+                return Ok(ruling);
+            }
+        }
+        let conduit = maps.conduit(&self.tuple).ok_or(Fault::MissingEntry)?;
+        if !flow::lock(&conduit.sending) {
+            return Ok(Ruling::Drop);
+        }
+        let verdict = conduit.send(maps, self, clock());
+        conduit.sending.sub(1);
+        self.carry_out(maps, conduit, verdict?)
+    }
+
+    /// Judges a frame to the agent.
+    #[inline(always)]
+    pub fn arrive(
+        &mut self,
+        maps: &impl Conduits,
+        clock: impl Fn() -> Nanos,
+    ) -> Result<Ruling, Fault> {
+        if self.parse(false).is_err() {
+            return Ok(Ruling::Pass);
+        }
+        let conduit = maps.conduit(&self.tuple).filter(|_| self.is_segment());
+        if self.tuple.peer.port() == DNS_PORT
+            && let Some(agent) = maps.expected_by(&self.tuple).filter(|&id| id != AccountId::NONE)
+        {
+            maps.learn(self, agent, NetworkId::behind(self.tuple.interface), clock());
+        }
+        if self.is_segment() && self.segment.syn && !self.segment.has(Segment::ACK) {
+            // The agent must not become a server by having the host bounce a forged SYN back.
+            let Tuple { interface, local, peer } = self.tuple;
+            if maps.conduit(&Tuple { interface, local: peer, peer: local }).is_none() {
+                maps.expect_reply(&self.tuple, AccountId::NONE);
+            }
+            return Ok(Ruling::Pass);
+        }
+        let Some(conduit) = conduit else {
+            return Ok(Ruling::Pass);
+        };
+        let verdict = conduit.receive(maps, self, clock())?;
+        self.carry_out(maps, conduit, verdict)
+    }
+
+    #[inline(always)]
+    fn parse(&mut self, is_leaving: bool) -> Result<(), Fault> {
+        let transport = Transport::find(&self.wire)?;
+        let ends = [transport.source(&self.wire)?, transport.destination(&self.wire)?];
+        [self.tuple.local, self.tuple.peer] = if is_leaving { ends } else { [ends[1], ends[0]] };
+        let fragment = u16::from_be_bytes(read(&self.wire, 6)?) & 0x3fff;
+        (self.protocol, self.offset) = (transport.protocol, transport.offset);
+        self.is_whole = !transport.is_v4 | (fragment == 0);
+        if self.is_segment() {
+            self.segment = Segment::parse(&self.wire)?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn is_segment(&self) -> bool {
+        (self.protocol == TCP) & self.is_whole
+    }
+
+    #[inline(always)]
+    fn leave_as_datagram(&self, maps: &impl Conduits, now: Nanos) -> Result<Ruling, Fault> {
+        if fence::datagram(maps, self, self.agent, false, || now)? != Verdict::Pass
+            || flow::datagram(maps, self, || now)? != Verdict::Pass
+        {
+            return Ok(Ruling::Drop);
+        }
+        if self.protocol == UDP && self.tuple.peer.port() == DNS_PORT {
+            maps.expect_reply(&self.tuple, self.agent);
+        }
+        Ok(Ruling::Pass)
+    }
+
+    /// Starts to follow the connection, or else says what becomes of the frame.
+    #[inline(always)]
+    fn open(
+        &self,
+        maps: &impl Conduits,
+        clock: impl Fn() -> Nanos,
+    ) -> Result<Option<Ruling>, Fault> {
+        let agent = account(maps, self.agent)?;
+        // The kernel's own resets and last acknowledgements have no socket either.
+        if self.segment.len == 0 && !self.segment.syn {
+            let passes = agent.fence.get() == 0
+                || !agent.is_enforced()
+                || self.wire.cgroup() == CgroupId::default();
+            return Ok(Some(if passes { Ruling::Pass } else { Ruling::Drop }));
+        }
+        if agent.conduits.get() < AGENTS_CONDUITS && maps.open_conduit(&self.tuple) {
+            agent.conduits.add(1);
+            return Ok(None);
+        }
+        let is_refused = agent.refuse_outright(Cause::Crowded, clock());
+        Ok(Some(if is_refused { Ruling::Reset } else { Ruling::Pass }))
+    }
+
+    #[inline(always)]
+    fn carry_out(
+        &self,
+        maps: &impl Conduits,
+        conduit: &Conduit,
+        verdict: Verdict,
+    ) -> Result<Ruling, Fault> {
+        let is_last_word = (verdict == Verdict::Pass)
+            & conduit.has_closed
+            & conduit.peer_has_closed
+            & !self.segment.has(Segment::FIN);
+        // A refused connection that has carried anything stays known, in case a reset is lost.
+        let never_opened = (verdict == Verdict::Refuse) & self.segment.syn & !conduit.is_answered;
+        if (is_last_word | never_opened) && maps.close_conduit(&self.tuple) {
+            let count = &account(maps, self.agent)?.conduits;
+            count.sub((count.get() != 0).into());
+        }
+        Ok(match verdict {
+            Verdict::Pass => Ruling::Pass,
+            Verdict::Refuse if !self.segment.has(Segment::RST) => Ruling::Reset,
+            Verdict::Hold | Verdict::Refuse => Ruling::Drop,
+        })
+    }
+}
+
+impl Conduit {
+    #[inline(always)]
+    fn send<W: Wire>(
+        &mut self,
+        maps: &impl Conduits,
+        frame: &mut Frame<W>,
+        now: Nanos,
+    ) -> Result<Verdict, Fault> {
+        let segment = frame.segment;
+        if self.summary.agent == AccountId::NONE {
+            self.summary.agent = frame.agent;
+            self.is_accepted = segment.syn
+                && segment.has(Segment::ACK)
+                && maps.expected_by(&frame.tuple) == Some(AccountId::NONE);
+            self.passage.network = NetworkId::behind(frame.tuple.interface);
+            self.flow.mark_as_forwarded();
+        }
+        self.is_accepted &= !segment.syn | segment.has(Segment::ACK);
+        let is_new = segment.syn & (!self.has_dialled | (segment.start != self.first));
+        if is_new {
+            (self.first, self.has_dialled, self.is_answered) = (segment.start, true, false);
+            (self.has_closed, self.peer_has_closed) = (false, false);
+        }
+        self.has_closed |= segment.has(Segment::FIN | Segment::RST);
+        self.note(frame, now);
+        if frame.tuple.local.port() == DNS_PORT
+            && fence::forgery(maps, frame.agent, || now)? != Verdict::Pass
+        {
+            return Ok(Verdict::Refuse);
+        } else if self.is_accepted {
+            return Ok(Verdict::Pass);
+        }
+        if frame.tuple.peer.port() == DNS_PORT {
+            maps.expect_reply(&frame.tuple, frame.agent);
+        }
+        if segment.len != 0 && (!self.is_answered || self.flow.repeats_the_greeting(&segment)) {
+            self.flow.doubt_the_name();
+        }
+
+        let fenced = self.passage.egress(maps, frame, frame.agent, &mut self.flow, || now)?;
+        if fenced != Verdict::Pass {
+            // The SYN is new again when it comes again.
+            self.has_dialled &= !is_new;
+            return Ok(fenced);
+        }
+        if is_new {
+            let destination = Destination::of(maps, frame.tuple.peer);
+            if self.flow.dial(maps, frame.agent, destination, now)? == Connect::Refuse {
+                return Ok(Verdict::Refuse);
+            }
+        }
+        self.flow.egress(maps, frame, || now)
+    }
+
+    #[inline(always)]
+    fn receive<W: Wire>(
+        &mut self,
+        maps: &impl Conduits,
+        frame: &mut Frame<W>,
+        now: Nanos,
+    ) -> Result<Verdict, Fault> {
+        let segment = frame.segment;
+        self.is_answered |= segment.syn & (segment.ack == self.first);
+        self.peer_has_closed |= segment.has(Segment::FIN | Segment::RST);
+        self.has_closed |= segment.has(Segment::RST);
+        self.note(frame, now);
+        if self.is_accepted { Ok(Verdict::Pass) } else { self.flow.ingress(maps, frame, || now) }
+    }
+
+    /// Gives the frame what a socket would have.
+    #[inline(always)]
+    fn note<W>(&mut self, frame: &mut Frame<W>, now: Nanos) {
+        let kept = match (self.has_closed, self.flow.is_open()) {
+            (false, _) if self.is_answered | self.is_accepted | !self.has_dialled => WHEN_OPEN,
+            (_, true) => WHEN_CLOSED,
+            _ => WHEN_OVER,
+        };
+        self.summary.expires_at = now + kept;
+        frame.agent = self.summary.agent;
+        frame.state = if frame.segment.syn {
+            SocketState::Connecting
+        } else if self.has_closed | self.peer_has_closed {
+            SocketState::Closed
+        } else {
+            SocketState::Open
+        };
+    }
+}
+
+impl<W: Wire> Wire for Frame<W> {
+    #[inline(always)]
+    fn peer(&self) -> Endpoint {
+        self.tuple.peer
+    }
+
+    #[inline(always)]
+    fn local(&self) -> Endpoint {
+        self.tuple.local
+    }
+
+    #[inline(always)]
+    fn state(&self) -> SocketState {
+        self.state
+    }
+
+    #[inline(always)]
+    fn size(&self) -> u32 {
+        self.wire.size()
+    }
+
+    #[inline(always)]
+    fn read<const N: usize>(&self, offset: u32) -> Option<[u8; N]> {
+        self.wire.read(offset)
+    }
+
+    #[inline(always)]
+    fn cgroup(&self) -> CgroupId {
+        CgroupId::default()
+    }
+
+    #[inline(always)]
+    fn ancestor(&self, _: u32) -> Option<CgroupId> {
+        None
+    }
+
+    #[inline(always)]
+    fn agent(&self, _: &impl Maps) -> Option<AccountId> {
+        Some(self.agent)
+    }
+}

@@ -1,0 +1,116 @@
+//! Turns a refused segment into TCP resets, so that both ends give up at once and with no daemon.
+
+use core::ptr;
+
+use aya_ebpf::bindings::{__sk_buff, BPF_F_INGRESS, BPF_F_PSEUDO_HDR};
+use aya_ebpf::helpers::generated::{
+    bpf_clone_redirect, bpf_l3_csum_replace, bpf_l4_csum_replace, bpf_redirect,
+    bpf_skb_change_tail, bpf_skb_store_bytes,
+};
+use enforcer_common::Seq;
+use enforcer_common::guard::Frame;
+use enforcer_common::layout::Endpoint;
+use enforcer_common::packet::Segment;
+
+use crate::guard::Bytes;
+use crate::wire::load;
+
+pub(crate) const ETHERNET: u32 = 14;
+const TCP: u16 = 6;
+const TCP_HEADER: u32 = 20;
+const TCP_CHECKSUM: u32 = 16;
+
+/// Returns the hook's answer. Out of line, so that its stack does not add to that of the verdict.
+#[inline(never)]
+pub(crate) fn both_ends(
+    skb: *mut __sk_buff,
+    frame: &Frame<Bytes>,
+    is_leaving: bool,
+) -> Option<i32> {
+    let (tuple, segment) = (&frame.tuple, &frame.segment);
+    let (sender, receiver) =
+        if is_leaving { (&tuple.local, &tuple.peer) } else { (&tuple.peer, &tuple.local) };
+    let (onward, back) = if is_leaving { (BPF_F_INGRESS, 0) } else { (0, BPF_F_INGRESS) };
+    let [version] = load(skb, ETHERNET)?;
+    let packet = Reset { skb, is_v4: version >> 4 == 4, tcp: ETHERNET + frame.offset };
+    packet.shorten()?;
+    // The other end has never heard of a connection whose SYN is refused.
+    if !segment.syn {
+        packet.write(sender, receiver, segment.start, segment.ack)?;
+        // SAFETY: `skb` is the hook's context.
+        unsafe { bpf_clone_redirect(skb, tuple.interface, onward.into()) };
+    }
+    let [to, from]: [[u8; 6]; 2] = [load(skb, 0)?, load(skb, 6)?];
+    packet.store(0, &[from, to])?;
+    packet.write(receiver, sender, segment.ack, segment.end())?;
+    // SAFETY: the helper takes any interface.
+    Some(unsafe { bpf_redirect(tuple.interface, back.into()) } as i32)
+}
+
+struct Reset {
+    skb: *mut __sk_buff,
+    is_v4: bool,
+    /// Where TCP's header starts.
+    tcp: u32,
+}
+
+impl Reset {
+    #[inline(always)]
+    fn shorten(&self) -> Option<()> {
+        // SAFETY: `skb` is the hook's context.
+        done(unsafe { bpf_skb_change_tail(self.skb, self.tcp + TCP_HEADER, 0) })?;
+        let size = (self.tcp + TCP_HEADER - ETHERNET) as u16;
+        if !self.is_v4 {
+            return self.store(ETHERNET + 4, &size.wrapping_sub(40).to_be());
+        }
+        let (old, new) = (u16::from_ne_bytes(load(self.skb, ETHERNET + 2)?), size.to_be());
+        // SAFETY: as above.
+        done(unsafe { bpf_l3_csum_replace(self.skb, ETHERNET + 10, old.into(), new.into(), 2) })?;
+        self.store(ETHERNET + 2, &new)
+    }
+
+    /// Swapping the addresses leaves IPv4's own checksum as it is.
+    #[inline(always)]
+    fn write(&self, from: &Endpoint, to: &Endpoint, number: Seq, ack: Seq) -> Option<()> {
+        let [source, destination] = [from.words(), to.words()];
+        let addresses = if self.is_v4 {
+            self.store(ETHERNET + 12, &[source[3], destination[3]])?;
+            sum([source[3], destination[3]])
+        } else {
+            self.store(ETHERNET + 8, &[source, destination])?;
+            sum(source) + sum(destination)
+        };
+        let ports = u32::from(from.port()) << 16 | u32::from(to.port());
+        let flags = (TCP_HEADER / 4) << 28 | u32::from(Segment::RST | Segment::ACK) << 16;
+        let header = [ports.to_be(), number.0.to_be(), ack.0.to_be(), flags.to_be(), 0];
+        self.store(self.tcp, &header)?;
+
+        // The helper knows which of the two parts a network card is going to add by itself.
+        let pseudo = addresses + u32::from((TCP + TCP_HEADER as u16).to_be());
+        let add = |sum: u32, flags: u32| {
+            // SAFETY: `skb` is the hook's context.
+            done(unsafe {
+                bpf_l4_csum_replace(self.skb, self.tcp + TCP_CHECKSUM, 0, sum.into(), flags.into())
+            })
+        };
+        add(pseudo, BPF_F_PSEUDO_HDR)?;
+        add(sum(header), 0)
+    }
+
+    #[inline(always)]
+    fn store<T>(&self, offset: u32, value: &T) -> Option<()> {
+        let (bytes, size) = (ptr::from_ref(value).cast(), size_of::<T>() as u32);
+        // SAFETY: the helper reads `size` bytes, and no `T` here has padding.
+        done(unsafe { bpf_skb_store_bytes(self.skb, offset, bytes, size, 0) })
+    }
+}
+
+#[inline(always)]
+fn sum<const N: usize>(words: [u32; N]) -> u32 {
+    words.iter().map(|word| (word >> 16) + (word & 0xffff)).sum()
+}
+
+#[inline(always)]
+fn done(result: i64) -> Option<()> {
+    (result == 0).then_some(())
+}

@@ -1,0 +1,118 @@
+//! Where each agent is, and what it can reach from there: allowlists, guards and sidecars.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context as _, Result};
+use enforcer_common::layout::CAPTURE_LASTS;
+use enforcer_common::{AccountId, Nanos};
+
+use super::engine::{Duty, Engine};
+use crate::control::Outlook;
+use crate::discovery::{Providers, Roster, tenants};
+use crate::kernel::WayAround;
+use crate::policy::{Name, Scope};
+use crate::quota::Now;
+
+impl Engine {
+    /// Works out `layout` and `roster` from `agents`, and puts their allowlists in force.
+    pub(super) fn lay_out(&mut self, now: Now) -> Result<()> {
+        let (policy, directory) = (&self.source.policy, &self.accounts.directory);
+        let id_of = |scope| directory.find(&scope).context("an agent has no account");
+        let (org, unclassified) =
+            (id_of(Scope::org())?, id_of(Scope::agent(&Name::unclassified()))?);
+        let providers = Providers::of(policy, directory);
+        // Each cgroup with whose the hooks take it to be, and whose the guard does.
+        let mut places: Vec<_> =
+            policy.roots.iter().map(|root| (root, None, unclassified)).collect();
+        let (mut roster, mut agents) = (Roster::default(), Vec::new());
+        for (name, agent) in &self.agents {
+            let id = id_of(Scope::agent(name))?;
+            places.extend(agent.cgroups.iter().map(|path| (path, Some(id), id)));
+            places.extend(agent.sidecars.iter().map(|path| (path, Some(org), id)));
+            roster.interfaces.extend(agent.interfaces.iter().map(|name| (name.clone(), id)));
+            roster.names.insert(id, name.clone());
+            agents.push((id, agent));
+        }
+        for (id, provider) in providers.iter() {
+            places.extend(provider.cgroups.iter().map(|path| (path, Some(id), AccountId::NONE)));
+        }
+        self.layout = places.iter().map(|&(path, payer, _)| (path.clone(), payer)).collect();
+        roster.cgroups = places.iter().map(|&(path, _, owner)| (path.clone(), owner)).collect();
+        self.roster = roster;
+        self.fences.configure(policy, &providers, &agents, &self.accounts.records, now.boot)?;
+        self.placement.hooks.is_fencing = self.fences.are_in_use();
+        Ok(())
+    }
+
+    /// Brings the guards in line with the interfaces, and makes room in the maps that agents fill.
+    pub(super) fn guard(&mut self, now: Now) {
+        let (records, placement) = (&self.accounts.records, &mut self.placement);
+        let outcome = (self.guarding)
+            .converge(&self.roster, &mut placement.hooks, &placement.cgroups, records)
+            .and_then(|()| self.fences.tend(records, now.boot));
+        self.guarding.tend(&self.roster, records, now.boot);
+        self.report(Duty::Guards, outcome.context("cannot keep the guards in place"));
+    }
+
+    pub(super) fn outlook(&self, only: Option<&Name>) -> Result<BTreeMap<Name, Outlook>> {
+        let mut strays =
+            if self.fences.are_in_use() { self.fences.strays() } else { BTreeMap::new() };
+        let mut outlook = BTreeMap::new();
+        for (&id, name) in
+            self.roster.names.iter().filter(|(_, n)| only.is_none_or(|only| only == *n))
+        {
+            let Some(agent) = self.agents.get(name) else { continue };
+            let guard = self.guarding.coverage(id, &self.accounts.records)?;
+            let by_policy = match agent.allowlist {
+                Some(_) if !agent.dry_run => {
+                    (!agent.mode.is_metered()).then_some(WayAround::Fronting)
+                }
+                _ => Some(WayAround::OpenEgress),
+            };
+            let strays = strays.remove(&id);
+            if agent.is_placed()
+                || !guard.interfaces.is_empty()
+                || strays.as_ref().is_some_and(|s| !s.is_empty())
+            {
+                outlook.insert(
+                    name.clone(),
+                    Outlook { cgroups: agent.cgroups.clone(), by_policy, guard, strays },
+                );
+            }
+        }
+        Ok(outlook)
+    }
+
+    /// A sidecar that the policy does not name pays again for each call, or cannot be steered past.
+    pub(super) fn unnamed_sidecars(&self, now: Nanos) -> Vec<String> {
+        let describe = |(cgroup, _)| {
+            let mut paths = self.roster.cgroups.keys();
+            let path = paths.find_map(|path| self.placement.cgroups.locate(cgroup, path))?;
+            let id = tenants::owner_of(&self.roster.cgroups, &path)?;
+            let name = self.roster.names.get(&id)?;
+            let agent = self.agents.get(name)?;
+            let is_named = agent
+                .sidecars
+                .iter()
+                .any(|own| std::path::Path::new(&path).starts_with(own.as_str()));
+            let effect = if agent.mode.is_metered() {
+                "its calls to providers fail"
+            } else {
+                "its calls are charged twice"
+            };
+            (!is_named).then(|| {
+                format!(
+                    "agent {name} is not enforced as written: its connections are redirected to a \
+                     sidecar in {}, so {effect}; give the sidecar a cgroup of its own, and name \
+                     that under `sidecar`",
+                    path.escape_debug()
+                )
+            })
+        };
+        self.lookups
+            .captures()
+            .filter(|&(_, at)| now - at < CAPTURE_LASTS)
+            .filter_map(describe)
+            .collect()
+    }
+}

@@ -1,0 +1,225 @@
+//! Tells the kernel what each allowlist admits, and keeps what it has learned from DNS in bounds.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::hash::{BuildHasher as _, BuildHasherDefault, DefaultHasher};
+use std::net::{IpAddr, Ipv4Addr};
+
+use anyhow::{Context as _, Result};
+use enforcer_common::fence::{Claim, DNS_PORT, HostName, Rule, Sighting, Sort, Spot};
+use enforcer_common::layout::{AGENTS_LEARNED, Endpoint};
+use enforcer_common::{AccountId, Nanos, NetworkId};
+use ipnet::IpNet;
+
+use super::providers::EVERY_PORT;
+use super::{Answers, Providers, Strays, dns};
+use crate::kernel::{ListingKey, Lists, Pins, Records};
+use crate::policy::{Agent, Allowlist, NameTable, Policy};
+
+/// Docker's own, inside each container on a network of the user's.
+const DOCKERS_RESOLVER: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 0, 0, 11));
+/// Some clients never look a name up twice. The daemon does, so its own findings go sooner.
+const KEPT: Nanos = Nanos::from_secs(24 * 3600);
+const KEPT_IF_DAEMONS: Nanos = Nanos::from_secs(3600);
+/// Longer than the first try at a policy's names.
+const RESOLVING: Nanos = Nanos::from_secs(3);
+
+pub(crate) struct Fences {
+    lists: Lists,
+    allowlists: BTreeMap<AccountId, Allowlist>,
+    /// Matches a name to one of `destinations`, by its position.
+    names: NameTable,
+    destinations: Vec<(AccountId, Vec<u16>)>,
+    /// The latest addresses of each name that has been asked for.
+    addresses: BTreeMap<String, Vec<IpAddr>>,
+}
+
+impl Fences {
+    pub(crate) fn open(pins: &Pins) -> Result<Self> {
+        Ok(Self {
+            lists: Lists::open(pins)?,
+            allowlists: BTreeMap::new(),
+            names: NameTable::default(),
+            destinations: Vec::new(),
+            addresses: BTreeMap::new(),
+        })
+    }
+
+    pub(crate) fn are_in_use(&self) -> bool {
+        !self.allowlists.is_empty()
+    }
+
+    /// The rules go in first, and each agent is turned to them last.
+    pub(crate) fn configure(
+        &mut self,
+        policy: &Policy,
+        providers: &Providers,
+        agents: &[(AccountId, &Agent)],
+        records: &Records,
+        now: Nanos,
+    ) -> Result<()> {
+        let fenced = agents.iter().filter_map(|(id, agent)| Some((*id, agent.allowlist.clone()?)));
+        self.allowlists = fenced.collect();
+        self.names = if self.are_in_use() { policy.names.clone() } else { NameTable::default() };
+        self.destinations =
+            providers.iter().map(|(id, provider)| (id, provider.ports_by_name().into())).collect();
+        let rules = self.allowlists.iter().flat_map(|(&agent, list)| {
+            list.names.iter().filter_map(move |name| Rule::allowing(agent, name))
+        });
+        self.lists.set_names(rules.collect())?;
+        self.refresh(records, now)?;
+
+        let mut asked = providers.names_to_resolve().into_iter().chain(self.names_to_resolve());
+        if self.are_in_use() && asked.any(|name| !self.addresses.contains_key(&name)) {
+            records.config()?.resolving_until.set((now + RESOLVING).0);
+        }
+        let stamp = BuildHasherDefault::<DefaultHasher>::default();
+        let known = providers.iter().map(|(_, p)| (&p.hosts, &p.addresses, &p.ports));
+        let shared = stamp.hash_one((known.collect::<Vec<_>>(), &policy.direct));
+        for &(id, agent) in agents {
+            let terms = (shared, &agent.allowlist, agent.mode.is_metered(), agent.dry_run);
+            let fence = agent.allowlist.as_ref().map_or(0, |_| stamp.hash_one(terms) as u32 | 1);
+            records.account(id)?.fence.set(fence);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn names_to_resolve(&self) -> BTreeSet<String> {
+        let names = self.allowlists.values().flat_map(|list| &list.names);
+        names.filter(|name| !name.starts_with('*')).cloned().collect()
+    }
+
+    /// A name that does not resolve now keeps the addresses that it had.
+    pub(crate) fn learn(&mut self, answers: &Answers, records: &Records, now: Nanos) -> Result<()> {
+        let mut before = std::mem::take(&mut self.addresses);
+        for (name, answer) in answers {
+            let addresses = answer.clone().ok().or_else(|| before.remove(name));
+            self.addresses.insert(name.clone(), addresses.unwrap_or_default());
+        }
+        self.refresh(records, now)?;
+        records.config()?.resolving_until.set(0);
+        Ok(())
+    }
+
+    /// Makes room before an agent's share of the maps is full.
+    pub(crate) fn tend(&mut self, records: &Records, now: Nanos) -> Result<()> {
+        let is_crowded =
+            |&id| records.account(id).is_ok_and(|a| a.learned.get() > AGENTS_LEARNED / 2);
+        if self.allowlists.keys().any(is_crowded) { self.sweep(records, now) } else { Ok(()) }
+    }
+
+    /// What each agent has been refused, less what its allowlist has come to admit since.
+    pub(crate) fn strays(&self) -> BTreeMap<AccountId, Strays> {
+        let mut seen = BTreeMap::<_, Vec<_>>::new();
+        for (spot, name) in self.lists.strays() {
+            seen.entry(spot.agent).or_default().push((spot, name.map(text_of)));
+        }
+        let admitted: BTreeSet<_> = self
+            .lists
+            .claims()
+            .into_iter()
+            .map(|(claim, _)| (claim.spot.agent, claim.spot.address, text_of(claim.rule.name)))
+            .collect();
+        let strays = |(&agent, list): (&AccountId, &Allowlist)| {
+            let is_named = |name: &str| self.owner_of(agent, name).is_some();
+            let is_bound = |spot: &Spot, name: &str| {
+                [agent, AccountId::NONE]
+                    .iter()
+                    .any(|&a| admitted.contains(&(a, spot.address, name.into())))
+            };
+            (
+                agent,
+                Strays::among(&seen.remove(&agent).unwrap_or_default(), list, is_named, is_bound),
+            )
+        };
+        self.allowlists.iter().map(strays).collect()
+    }
+
+    /// `resolv.conf` can change, so the ranges are written again with the addresses.
+    fn refresh(&mut self, records: &Records, now: Nanos) -> Result<()> {
+        self.lists.set_ranges(self.ranges())?;
+        for agent in self.allowlists.keys().copied().chain([AccountId::NONE]) {
+            for (text, addresses) in &self.addresses {
+                let is_anyones = agent == AccountId::NONE;
+                let owner =
+                    self.owner_of(agent, text).filter(|&o| is_anyones || o == AccountId::NONE);
+                let (Some(provider), Some(name)) = (owner, HostName::new(text)) else { continue };
+                for &address in addresses {
+                    let peer = Endpoint::new(address, EVERY_PORT);
+                    let claim =
+                        Claim::new(Spot::new(agent, NetworkId::EVERY, peer, Sort::Allowed), name);
+                    let bound = self.lists.bind(claim, Sighting { at: now, provider, spare: 0 });
+                    bound.with_context(|| format!("cannot allow the addresses of {text}"))?;
+                }
+            }
+        }
+        self.sweep(records, now)
+    }
+
+    fn ranges(&self) -> Vec<(AccountId, ListingKey)> {
+        if !self.are_in_use() {
+            return Vec::new();
+        }
+        let usual: Vec<_> =
+            dns::name_servers().into_iter().chain([DOCKERS_RESOLVER]).map(IpNet::from).collect();
+        let mut ranges = Vec::new();
+        for (&agent, list) in &self.allowlists {
+            let resolvers = list.resolvers.as_ref().unwrap_or(&usual);
+            ranges.extend(resolvers.iter().map(|&range| (agent, ListingKey::new(range, DNS_PORT))));
+            ranges.extend(
+                list.ranges.iter().map(|&range| (agent, ListingKey::new(range, EVERY_PORT))),
+            );
+        }
+        for (id, ports) in &self.destinations {
+            ranges.extend(ports.iter().map(|&port| (*id, ListingKey::every_address(port))));
+        }
+        ranges
+    }
+
+    /// Drops the addresses that are old, or whose names are no longer allowed. Of an agent that has
+    /// many it keeps the latest.
+    fn sweep(&mut self, records: &Records, now: Nanos) -> Result<()> {
+        let mut claims = self.lists.claims();
+        claims.sort_by_key(|(_, sighting)| std::cmp::Reverse(sighting.at));
+        let (mut learned, mut spots) = (HashMap::<_, u64>::new(), BTreeSet::new());
+        for (claim @ Claim { spot, rule, .. }, Sighting { at, provider, .. }) in claims {
+            let (count, is_daemons) =
+                (learned.entry(spot.agent).or_default(), spot.network == NetworkId::EVERY);
+            let is_current = if is_daemons {
+                now - at < KEPT_IF_DAEMONS
+            } else {
+                now - at < KEPT && *count < AGENTS_LEARNED / 2
+            };
+            if is_current && self.owner_of(spot.agent, &text_of(rule.name)) == Some(provider) {
+                *count += u64::from(!is_daemons);
+                let sort = if provider == AccountId::NONE { Sort::Allowed } else { Sort::Provider };
+                spots.insert((Spot { sort: sort as u32, ..spot }, provider));
+            } else {
+                self.lists.forget_claim(claim);
+            }
+        }
+        for (spot, Sighting { at, provider, .. }) in self.lists.spots() {
+            // A later one belongs to a claim that the walk above may have missed.
+            if at < now && !spots.contains(&(spot, provider)) {
+                self.lists.forget_spot(spot);
+            }
+        }
+        for agent in self.allowlists.keys() {
+            records.account(*agent)?.learned.set(learned.get(agent).copied().unwrap_or(0));
+        }
+        Ok(())
+    }
+
+    /// The provider or tool of a name, or nobody if it is under the agent's `allow`.
+    fn owner_of(&self, agent: AccountId, name: &str) -> Option<AccountId> {
+        let list = self.allowlists.get(&agent);
+        let destination = self.names.provider_of(name).and_then(|at| self.destinations.get(at));
+        let destination = destination.filter(|_| list.is_some() || agent == AccountId::NONE);
+        destination
+            .map(|(id, _)| *id)
+            .or(list.filter(|l| l.has_name(name)).map(|_| AccountId::NONE))
+    }
+}
+
+fn text_of(name: HostName) -> String {
+    name.bytes().map(char::from).collect()
+}

@@ -1,0 +1,202 @@
+//! Puts the guard on interfaces and takes it off, beside whatever else is on them.
+
+use std::collections::BTreeMap;
+use std::os::fd::AsFd as _;
+
+use anyhow::{Context as _, Result, anyhow};
+use aya::maps::{HashMap, MapData};
+use aya::programs::links::{FdLink, Link as _, LinkOrder};
+use aya::programs::tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions, TcHandle};
+use aya::programs::{SchedClassifier, TcAttachType, Xdp, XdpMode};
+use enforcer_common::AccountId;
+use enforcer_common::guard::{Conduit, Post, Summary, Tuple};
+use enforcer_common::layout::MAX_CONDUITS;
+use nix::net::if_::if_indextoname;
+use serde::{Deserialize, Serialize};
+
+use super::link::Link;
+use super::lookups::Plain;
+use super::{Hooks, Pins};
+
+/// What an agent sends comes in at the host's end. Replies are seen first, so none is missed.
+const FILTERS: [(&str, TcAttachType); 2] =
+    [("enforcer_to", TcAttachType::Egress), ("enforcer_from", TcAttachType::Ingress)];
+const CUT: &str = "enforcer_cut";
+/// Without tcx. A network plug-in's filter ends the chain, so this one has to come before it, and
+/// of those with the first priority the latest does.
+const PRIORITY: u16 = 1;
+const HANDLE: TcHandle = TcHandle::new(0xe4f0, 0x4ce4);
+
+/// A guarded interface, as the operator sees it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Interface {
+    pub(crate) name: String,
+    /// `xdp` or `tc`, while it is isolated.
+    pub(crate) isolated_by: Option<String>,
+}
+
+pub(crate) struct Guards {
+    pins: Pins,
+    post_map: HashMap<MapData, u32, Plain<Post>>,
+    conduit_map: HashMap<MapData, Plain<Tuple>, [u8; size_of::<Conduit>()]>,
+    /// What `post_map` holds. An interface is in it for as long as it may have a program on it.
+    posts: BTreeMap<u32, Post>,
+}
+
+impl Guards {
+    pub(crate) fn are_pinned(pins: &Pins) -> bool {
+        ["POSTS", "CONDUITS"].iter().all(|name| pins.map(name).exists())
+    }
+
+    pub(crate) fn open(pins: &Pins) -> Result<Self> {
+        let post_map: HashMap<_, _, _> = pins.open("POSTS")?;
+        let posts = post_map.iter().map(|entry| entry.map(|(index, Plain(post))| (index, post)));
+        let posts = posts.collect::<Result<_, _>>()?;
+        Ok(Self { pins: pins.clone(), post_map, conduit_map: pins.open("CONDUITS")?, posts })
+    }
+
+    pub(crate) fn posts(&self) -> &BTreeMap<u32, Post> {
+        &self.posts
+    }
+
+    pub(crate) fn interfaces_of(&self, agent: AccountId, is_isolated: bool) -> Vec<Interface> {
+        let describe = |(&index, post): (&u32, &Post)| {
+            let by = if self.pins.guard(index, CUT).exists() { "xdp" } else { "tc" };
+            let isolated_by = (is_isolated && post.is_own != 0).then(|| by.into());
+            Some(Interface { name: name_of(index).ok()?.escape_debug().to_string(), isolated_by })
+        };
+        self.posts.iter().filter(|(_, post)| post.agent == agent).filter_map(describe).collect()
+    }
+
+    pub(crate) fn set_post(&mut self, index: u32, post: Post) -> Result<()> {
+        if self.posts.get(&index) != Some(&post) {
+            self.post_map.insert(index, Plain(post), 0)?;
+            self.posts.insert(index, post);
+        }
+        Ok(())
+    }
+
+    /// Attaches the guard, or swaps this daemon's programs in for those that are there.
+    pub(crate) fn attach(&self, hooks: &mut Hooks, index: u32) -> Result<()> {
+        let interface = name_of(index)?;
+        for (name, direction) in FILTERS {
+            if self.update(hooks, index, name)? {
+                continue;
+            }
+            let program: &mut SchedClassifier = hooks.program(name)?.try_into()?;
+            let first = TcAttachOptions::TcxOrder(LinkOrder::first());
+            // Tried rather than told from the kernel's version, since tcx has been backported.
+            match program.attach_with_options(&interface, direction, first) {
+                Ok(link) => {
+                    FdLink::try_from(program.take_link(link)?)?
+                        .pin(self.pins.guard(index, name))?;
+                }
+                Err(_) => attach_filter(program, &interface, direction)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Has XDP drop what the agent sends. The guard does that anyway, only later and at more cost.
+    pub(crate) fn cut(&self, hooks: &mut Hooks, index: u32) -> Result<()> {
+        if !self.update(hooks, index, CUT)? {
+            let program: &mut Xdp = hooks.program(CUT)?.try_into()?;
+            let link = program.attach_to_if_index(index, XdpMode::Default)?;
+            FdLink::try_from(program.take_link(link)?)?.pin(self.pins.guard(index, CUT))?;
+        }
+        Ok(())
+    }
+
+    /// XDP costs a veth pair its offloads, so it stays no longer than it has to.
+    pub(crate) fn mend(&self, index: u32) -> Result<()> {
+        self.unpin(index, CUT)
+    }
+
+    pub(crate) fn remove(&mut self, index: u32) -> Result<()> {
+        self.mend(index)?;
+        for (name, direction) in FILTERS {
+            let is_filter = !self.pins.guard(index, name).exists();
+            self.unpin(index, name)?;
+            // A filter that is not there, or whose interface is gone, needs no removing.
+            if is_filter
+                && let Ok(filter) = name_of(index).and_then(|name| filter(&name, direction))
+            {
+                let _ = filter.detach();
+            }
+        }
+        self.post_map.remove(&index)?;
+        self.posts.remove(&index);
+        Ok(())
+    }
+
+    pub(super) fn remove_all(&mut self) -> Result<()> {
+        self.posts.clone().into_keys().try_for_each(|index| self.remove(index))
+    }
+
+    /// Drops the connections that `is_dead` picks, and returns how many each agent has left.
+    pub(crate) fn sweep(&mut self, is_dead: impl Fn(Summary) -> bool) -> BTreeMap<AccountId, u64> {
+        let (mut left, mut seen) = (BTreeMap::new(), std::collections::HashSet::new());
+        // The walk starts over whenever the kernel drops the entry that it stands on.
+        let tuples = self.conduit_map.keys().flatten().take(4 * MAX_CONDUITS);
+        for tuple in tuples.filter(|Plain(tuple)| seen.insert(*tuple)).collect::<Vec<_>>() {
+            let conduit = self.conduit_map.get(&tuple, 0);
+            match conduit.ok().and_then(|bytes| Plain::from_bytes(&bytes[..size_of::<Summary>()])) {
+                Some(summary)
+                    if self.posts.contains_key(&tuple.0.interface) && !is_dead(summary) =>
+                {
+                    *left.entry(summary.agent).or_default() += 1;
+                }
+                _ => drop(self.conduit_map.remove(&tuple)),
+            }
+        }
+        left
+    }
+
+    /// Returns false if there is no link to update, or only one whose interface has gone.
+    fn update(&self, hooks: &mut Hooks, index: u32, name: &str) -> Result<bool> {
+        let pin = self.pins.guard(index, name);
+        if pin.exists() && Link::open(&pin)?.update(hooks.program(name)?.fd()?.as_fd()).is_ok() {
+            return Ok(true);
+        }
+        self.unpin(index, name).map(|()| false)
+    }
+
+    fn unpin(&self, index: u32, name: &str) -> Result<()> {
+        let pin = self.pins.guard(index, name);
+        if pin.exists() { Link::remove(&pin) } else { Ok(()) }
+    }
+}
+
+fn attach_filter(
+    program: &mut SchedClassifier,
+    interface: &str,
+    direction: TcAttachType,
+) -> Result<()> {
+    // If this fails for another reason than that it is there already, so does the next step.
+    let _ = tc::qdisc_add_clsact(interface);
+    let options = NlOptions { priority: PRIORITY, handle: HANDLE, classid: None };
+    let link = match program.attach_with_options(
+        interface,
+        direction,
+        TcAttachOptions::Netlink(options),
+    ) {
+        Ok(link) => link,
+        Err(error) => {
+            let replaced = program.attach_to_link(filter(interface, direction)?);
+            replaced.map_err(|_| {
+                anyhow!(error).context("the first priority has a filter of another kind")
+            })?
+        }
+    };
+    // Dropping it would take the filter off.
+    std::mem::forget(program.take_link(link)?);
+    Ok(())
+}
+
+fn filter(interface: &str, direction: TcAttachType) -> Result<SchedClassifierLink> {
+    Ok(SchedClassifierLink::attached(interface, direction, PRIORITY, HANDLE, None)?)
+}
+
+fn name_of(index: u32) -> Result<String> {
+    Ok(if_indextoname(index).context("the interface is gone")?.into_string()?)
+}

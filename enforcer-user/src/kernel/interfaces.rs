@@ -1,0 +1,158 @@
+//! Network interfaces, and where they lead.
+
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd as _, BorrowedFd};
+
+use anyhow::{Context as _, Result};
+use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP};
+use netlink_packet_route::RouteNetlinkMessage as Message;
+use netlink_packet_route::link::{
+    InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage,
+};
+use netlink_packet_route::nsid::{NsidAttribute, NsidMessage};
+use netlink_sys::protocols::NETLINK_ROUTE;
+use netlink_sys::{Socket, SocketAddr};
+use nix::libc::{ENOBUFS, MSG_DONTWAIT, RTM_GETLINK, RTM_GETNSID, RTMGRP_LINK};
+
+use super::Network;
+use super::netlink::{Netlink, emit};
+
+/// An interface of some network namespace.
+#[derive(Debug, Default)]
+pub(crate) struct Device {
+    pub(crate) index: u32,
+    pub(crate) name: String,
+    kind: Option<InfoKind>,
+    is_up: bool,
+    is_ethernet: bool,
+    is_loopback: bool,
+    /// The index of its peer or parent, and the id of that one's namespace if that is another.
+    link: Option<u32>,
+    link_namespace: Option<i32>,
+}
+
+impl Device {
+    /// Whether it is one end of a pair whose other end is in another namespace.
+    pub(crate) fn leads_to_a_namespace(&self) -> bool {
+        self.kind == Some(InfoKind::Veth) && self.link_namespace.is_some()
+    }
+
+    /// Whether all that arrives on it comes from one guest, and in Ethernet frames.
+    pub(crate) fn can_be_guarded(&self) -> bool {
+        self.is_ethernet && matches!(self.kind, Some(InfoKind::Veth | InfoKind::Tun))
+    }
+
+    fn stays_inside(&self) -> bool {
+        let is_inner =
+            matches!(self.kind, Some(InfoKind::Bridge | InfoKind::Dummy | InfoKind::Veth));
+        !self.is_up || self.is_loopback || (is_inner && self.link_namespace.is_none())
+    }
+
+    fn of(message: LinkMessage) -> Self {
+        let mut device = Self {
+            index: message.header.index,
+            is_up: message.header.flags.contains(LinkFlags::Up),
+            is_loopback: message.header.flags.contains(LinkFlags::Loopback),
+            is_ethernet: message.header.link_layer_type == LinkLayerType::Ether,
+            ..Self::default()
+        };
+        for attribute in message.attributes {
+            match attribute {
+                LinkAttribute::IfName(name) => device.name = name.escape_debug().to_string(),
+                LinkAttribute::Link(index) => device.link = Some(index),
+                LinkAttribute::LinkNetNsId(id) => device.link_namespace = Some(id),
+                LinkAttribute::LinkInfo(facts) => {
+                    device.kind = facts.into_iter().find_map(|fact| match fact {
+                        LinkInfo::Kind(kind) => Some(kind),
+                        _ => None,
+                    });
+                }
+                _ => {}
+            }
+        }
+        device
+    }
+}
+
+/// The ways out of a network namespace.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Exits {
+    /// The indexes, in the daemon's namespace, of the far ends of its veth pairs.
+    pub(crate) to_host: Vec<u32>,
+    /// The names of the rest, which no guard can stand on.
+    pub(crate) others: Vec<String>,
+}
+
+impl Exits {
+    pub(crate) fn of(namespace: &File) -> Result<Self> {
+        let (netlink, mut exits) = (Netlink::inside(namespace, NETLINK_ROUTE)?, Self::default());
+        // Listing gives the peers' namespaces their ids, so it comes first.
+        let devices = list(&netlink)?;
+        let home = id_of(&netlink, &Network::home()?)?;
+        for device in devices {
+            match device.link {
+                Some(peer) if device.leads_to_a_namespace() && device.link_namespace == home => {
+                    exits.to_host.push(peer);
+                }
+                _ if device.stays_inside() => {}
+                _ => exits.others.push(device.name),
+            }
+        }
+        Ok(exits)
+    }
+}
+
+/// Those of the daemon's own namespace.
+pub(crate) fn here() -> Result<Vec<Device>> {
+    list(&Netlink::here(NETLINK_ROUTE)?)
+}
+
+fn list(netlink: &Netlink) -> Result<Vec<Device>> {
+    let mut devices = Vec::new();
+    let listed = netlink.ask(RTM_GETLINK, NLM_F_DUMP, &emit(&LinkMessage::default()), |reply| {
+        if let Message::NewLink(link) = reply {
+            devices.push(Device::of(link));
+        }
+    });
+    listed.map(|()| devices).context("cannot list network interfaces")
+}
+
+fn id_of(netlink: &Netlink, namespace: &File) -> Result<Option<i32>> {
+    let (mut question, mut id) = (NsidMessage::default(), None);
+    question.attributes.push(NsidAttribute::Fd(namespace.as_raw_fd().cast_unsigned()));
+    netlink.ask(RTM_GETNSID, NLM_F_ACK, &emit(&question), |reply| {
+        if let Message::NewNsId(NsidMessage { attributes, .. }) = reply {
+            id = attributes.into_iter().find_map(|attribute| match attribute {
+                NsidAttribute::Id(id @ 0..) => Some(id),
+                _ => None,
+            });
+        }
+    })?;
+    Ok(id)
+}
+
+/// Becomes readable when an interface of the daemon's namespace comes, goes or changes.
+pub(crate) struct Watch(Socket);
+
+impl Watch {
+    pub(crate) fn new() -> Result<Self> {
+        let mut socket = Socket::new(NETLINK_ROUTE)?;
+        socket.bind(&SocketAddr::new(0, RTMGRP_LINK as u32)).context("cannot watch interfaces")?;
+        Ok(Self(socket))
+    }
+
+    pub(crate) fn drain(&self) {
+        loop {
+            let read = self.0.recv(&mut &mut [0; 1][..], MSG_DONTWAIT);
+            if read.is_err_and(|error| error.raw_os_error() != Some(ENOBUFS)) {
+                return;
+            }
+        }
+    }
+}
+
+impl AsFd for Watch {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

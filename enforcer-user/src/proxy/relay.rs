@@ -1,0 +1,174 @@
+//! One call to a tool or to an allowed name. Its host is checked, and a tool's limits are applied.
+//! Neither body is read, so both can stream.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytes::Bytes;
+use enforcer_common::AccountId;
+use enforcer_common::account::{Cause, Counter};
+use http::request::Parts;
+use http::{Method, Request, Response, StatusCode, Version, header};
+use http_body_util::{BodyExt as _, Either};
+use hyper::body::{Frame, Incoming};
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use tokio::io::copy_bidirectional;
+
+use super::exchange::{Reply, hosts_of, outdated, refuse, size_of_headers, strip, whole};
+use super::session::Session;
+use super::stream::InCall;
+use super::tab;
+use super::teller::Admitted;
+use super::upstream::{Outgoing, Sender};
+use super::view::{Terms, View};
+use crate::policy::Api;
+use crate::provider::{self, Refusal, format_of};
+use crate::quota::Call;
+
+pub(super) async fn answer(
+    session: Arc<Session>,
+    request: Request<Incoming>,
+    in_call: InCall,
+) -> Reply {
+    let view = session.shared.view();
+    let Some(terms) = view.agents.get(&session.agent) else {
+        return outdated();
+    };
+    let (head, body) = request.into_parts();
+    let is_grpc = provider::Request::is_grpc(&head);
+    let passing = async {
+        check_hosts(&session, &view, terms, &head)?;
+        let toll = admit(&session, terms, &head).await?;
+        let in_call = [in_call, session.shared.relaying.begin()];
+        let errand =
+            Errand { session: Arc::clone(&session), toll, sender: None, _in_call: in_call };
+        errand.run(head, body).await.map_err(|error| {
+            let whom = session.name.as_deref().unwrap_or("an allowed address");
+            Refusal::error(
+                &terms.name,
+                StatusCode::BAD_GATEWAY,
+                session.upstream.explain(whom, &error),
+            )
+        })
+    };
+    passing.await.unwrap_or_else(|refusal| refuse(&refusal, format_of(Api::OpenAi, ""), is_grpc))
+}
+
+/// A CDN routes by `Host`, so any other than the one that was allowed could be a provider or a relay.
+fn check_hosts(session: &Session, view: &View, terms: &Terms, head: &Parts) -> Result<(), Refusal> {
+    let address = session.upstream.peer().ip().to_string();
+    let fits = |host: &str| match (&session.name, view.provider_named(host)) {
+        (Some(name), _) => host == name,
+        (None, Some(named)) => named == session.provider,
+        (None, None) => host == address || !session.is_by_name || view.allows(session.agent, host),
+    };
+    if head.method != Method::CONNECT
+        && hosts_of(head).all(|host| host.is_some_and(|host| fits(&host)))
+    {
+        return Ok(());
+    }
+    session.shared.turn_away(session.agent, Counter::RequestsRefused, Cause::BadRequest);
+    let why = "the request is for another host than the one that this connection was allowed for";
+    Err(Refusal::error(&terms.name, StatusCode::MISDIRECTED_REQUEST, why))
+}
+
+/// Waits for the turn of a call to a tool. An allowed name has no limits.
+async fn admit(
+    session: &Session,
+    terms: &Terms,
+    head: &Parts,
+) -> Result<Option<Admitted>, Refusal> {
+    let (tool, teller) = (session.provider, &session.shared.teller);
+    let Some(&purse) = terms.purses.get(&tool) else {
+        return Ok(None);
+    };
+    let connection = !session.is_paid.swap(true, Relaxed);
+    let call = Call {
+        agent: purse,
+        provider: tool,
+        scopes: [purse, tool, AccountId::NONE, AccountId::NONE],
+        connection,
+        bytes: (head.uri.path().len() + size_of_headers(&head.headers)) as u64,
+        max_wait: terms.agent.max_wait.into(),
+        ..Call::default()
+    };
+    teller.admit(call).await.map(Some).map_err(|denial| {
+        session.is_paid.fetch_and(!connection, Relaxed);
+        tab::refusal(&teller.records, purse, &terms.name, denial)
+    })
+}
+
+/// What a call holds until its reply has ended.
+struct Errand {
+    session: Arc<Session>,
+    toll: Option<Admitted>,
+    sender: Option<Sender>,
+    _in_call: [InCall; 2],
+}
+
+impl Errand {
+    async fn run(mut self, mut head: Parts, body: Incoming) -> anyhow::Result<Reply> {
+        // After any other upgrade, such as to HTTP/2, later requests could name any host.
+        let is_socket = head.headers.get_all(header::UPGRADE).iter().eq(["websocket"]);
+        let client = head.extensions.remove::<OnUpgrade>().filter(|_| is_socket);
+        if client.is_none() {
+            strip(&mut head.headers);
+        }
+        let carry = self.carrier();
+        let body = body.map_frame(move |frame| counted(frame, |size| carry(size, 0))).boxed();
+        let request = Outgoing::from_parts(head, Either::Right(body));
+        let (sender, mut reply) = self.session.upstream.send(request, drop).await?;
+        let carry = self.carrier();
+        carry(0, size_of_headers(reply.headers()));
+
+        if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
+            let client = client.ok_or_else(|| {
+                anyhow::anyhow!("it switched to a protocol that was not asked for")
+            })?;
+            tokio::spawn(self.splice(client, hyper::upgrade::on(&mut reply)));
+            return Ok(reply.map(|_| whole(String::new())));
+        }
+        self.sender = Some(sender);
+        let (mut head, body) = reply.into_parts();
+        strip(&mut head.headers);
+        head.version = Version::default();
+        let body = body.map_frame(move |frame| {
+            let _until_the_end = &self;
+            counted(frame, |size| carry(0, size))
+        });
+        Ok(Response::from_parts(head, Either::Right(body.boxed())))
+    }
+
+    /// A WebSocket is one call. Its bytes are counted when it ends.
+    async fn splice(self, client: OnUpgrade, server: OnUpgrade) {
+        let Ok((client, server)) = tokio::try_join!(client, server) else { return };
+        let (mut client, mut server) = (TokioIo::new(client), TokioIo::new(server));
+        tokio::select! {
+            () = self.session.tenancy.ended.notified(), if self.toll.is_some() => {}
+            copied = copy_bidirectional(&mut client, &mut server) => {
+                let (sent, received) = copied.unwrap_or_default();
+                self.carrier()(sent as usize, received as usize);
+            }
+        }
+    }
+
+    /// Charges a tool's call for bytes sent and received.
+    fn carrier(&self) -> impl Fn(usize, usize) + Send + Sync + use<> {
+        let call = self.toll.as_ref().map(|toll| toll.hold().call.clone());
+        let teller = Arc::clone(&self.session.shared.teller);
+        move |sent, received| call.iter().for_each(|call| teller.carry(call, sent, received))
+    }
+}
+
+impl Drop for Errand {
+    /// A connection whose reply was not read to its end has closed, and will be passed over.
+    fn drop(&mut self) {
+        self.sender.take().into_iter().for_each(|sender| self.session.upstream.give_back(sender));
+    }
+}
+
+fn counted(frame: Frame<Bytes>, count: impl FnOnce(usize)) -> Frame<Bytes> {
+    count(frame.data_ref().map_or(0, Bytes::len));
+    frame
+}
