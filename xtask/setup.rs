@@ -14,9 +14,10 @@ pub(crate) const SANDBOX: &[Need] = &[("ip", "iproute2")];
 pub(crate) const TESTS: &[Need] = &[
     ("curl", "curl"),
     ("git", "git"),
-    ("go", "golang-go"),
+    ("nft", "nftables"),
     ("node", "nodejs"),
     ("npm", "npm"),
+    ("runsc", "runsc"),
     ("setpriv", "util-linux"),
     ("sudo", "sudo"),
 ];
@@ -78,17 +79,36 @@ pub(crate) fn python(sh: &Shell) -> Result<()> {
     Ok(sh.write_file(installed, wanted)?)
 }
 
-/// Puts Node's SDK and the Go client into the virtualenv, beside the Python ones.
+/// Puts Node's SDK and the Go programs into the virtualenv, beside the Python ones.
 pub(crate) fn other_clients(sh: &Shell) -> Result<()> {
     let venv = venv(sh);
     if !venv.join("node_modules/openai").exists() {
         cmd!(sh, "npm install --silent --no-save --ignore-scripts --prefix {venv} {NODE_SDK}")
             .run()?;
     }
-    Ok(cmd!(sh, "go build -o {venv}/bin/post tests/clients/post.go")
-        .env("CGO_ENABLED", "0")
-        .quiet()
-        .run()?)
+    let go = recent_go(sh)?;
+    for name in ["post", "ech"] {
+        let build = cmd!(sh, "{go} build -o {venv}/bin/{name} tests/clients/{name}.go");
+        build.env("CGO_ENABLED", "0").quiet().run()?;
+    }
+    Ok(())
+}
+
+/// Go has both ends of an encrypted hello from 1.24 on. Debian 12's is older, and conda-forge's not.
+fn recent_go(sh: &Shell) -> Result<PathBuf> {
+    if cmd!(sh, "go doc crypto/tls.EncryptedClientHelloKey").quiet().ignore_stderr().read().is_ok()
+    {
+        return Ok("go".into());
+    }
+    let prefix = target(sh).join("go");
+    if !prefix.join("bin/go").exists() {
+        ensure!(
+            has(sh, "micromamba"),
+            "the tests need Go 1.24 or later, or micromamba to fetch it"
+        );
+        cmd!(sh, "micromamba create --yes --quiet --no-deps --prefix {prefix} --channel conda-forge go>=1.24").run()?;
+    }
+    Ok(prefix.join("bin/go"))
 }
 
 /// Unpacks Debian's nginx, whose installation would start a server. Returns the program's folder.

@@ -11,7 +11,18 @@ use crate::{setup, target};
 
 const NEEDS: &[setup::Need] =
     &[("qemu-system-x86_64", "qemu-system-x86"), ("cpio", "cpio"), ("modprobe", "kmod")];
-const MODULES: [&str; 6] = ["virtio_pci", "9pnet_virtio", "9p", "overlay", "tcp_diag", "veth"];
+const MODULES: [&str; 10] = [
+    "virtio_pci",
+    "9pnet_virtio",
+    "9p",
+    "overlay",
+    "tcp_diag",
+    "veth",
+    "sch_ingress",
+    "cls_bpf",
+    "nft_redir",
+    "nft_chain_nat",
+];
 
 /// Between them these take every hook, every loop and each kind of limit.
 const SMOKE: [&str; 7] = [

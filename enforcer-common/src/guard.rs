@@ -17,6 +17,9 @@ const WHEN_OVER: Nanos = Nanos::from_secs(10);
 const WHEN_CLOSED: Nanos = Nanos::from_secs(900);
 const WHEN_OPEN: Nanos = Nanos::from_secs(6 * 3600);
 
+/// Stands for whoever has sent a SYN to the agent.
+const CALLER: AccountId = AccountId(u32::MAX);
+
 /// One guarded interface.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
@@ -24,10 +27,16 @@ pub struct Post {
     /// Who pays for a frame whose socket no agent claims.
     pub agent: AccountId,
     /// Non-zero if nobody else uses the interface, so that it may be isolated.
-    pub is_own: u32,
+    pub is_own: u16,
+    /// Non-zero if the agent has no cgroup, so that no hook has seen its sockets either.
+    pub has_no_hooks: u16,
 }
 
 impl Post {
+    pub fn new(agent: AccountId, is_own: bool) -> Self {
+        Self { agent, is_own: is_own.into(), has_no_hooks: 0 }
+    }
+
     #[inline(always)]
     pub fn is_isolated(self, maps: &impl Maps) -> bool {
         self.is_own != 0 && maps.account(self.agent).is_some_and(|agent| agent.is_isolated())
@@ -87,7 +96,8 @@ pub trait Conduits: Lists {
     fn close_conduit(&self, tuple: &Tuple) -> bool;
     /// Notes a SYN to the agent, or a query from it, so that the reply is known for one.
     fn expect_reply(&self, tuple: &Tuple, agent: AccountId);
-    fn expected_by(&self, tuple: &Tuple) -> Option<AccountId>;
+    /// Nobody, if none was noted.
+    fn expected_by(&self, tuple: &Tuple) -> AccountId;
     /// Runs [`fence::Reading::learn`] on memory of its own.
     fn learn(&self, wire: &impl Wire, agent: AccountId, network: NetworkId, now: Nanos);
 }
@@ -145,7 +155,7 @@ impl<W: Wire> Frame<W> {
             if is_seen {
                 return Ok(Ruling::Pass);
             }
-            self.agent = self.wire.agent(maps).unwrap_or(self.agent);
+            self.agent = self.wire.agent().unwrap_or(self.agent);
             if !self.is_segment() {
                 return self.leave_as_datagram(maps, clock());
             } else if let Some(ruling) = self.open(maps, &clock)? {
@@ -153,7 +163,7 @@ impl<W: Wire> Frame<W> {
             }
         }
         let conduit = maps.conduit(&self.tuple).ok_or(Fault::MissingEntry)?;
-        if !flow::lock(&conduit.sending) {
+        if !flow::lock(maps, &conduit.sending) {
             return Ok(Ruling::Drop);
         }
         let verdict = conduit.send(maps, self, clock());
@@ -172,16 +182,15 @@ impl<W: Wire> Frame<W> {
             return Ok(Ruling::Pass);
         }
         let conduit = maps.conduit(&self.tuple).filter(|_| self.is_segment());
-        if self.tuple.peer.port() == DNS_PORT
-            && let Some(agent) = maps.expected_by(&self.tuple).filter(|&id| id != AccountId::NONE)
-        {
+        if self.tuple.peer.port() == DNS_PORT {
+            let agent = maps.expected_by(&self.tuple);
             maps.learn(self, agent, NetworkId::behind(self.tuple.interface), clock());
         }
         if self.is_segment() && self.segment.syn && !self.segment.has(Segment::ACK) {
             // The agent must not become a server by having the host bounce a forged SYN back.
             let Tuple { interface, local, peer } = self.tuple;
             if maps.conduit(&Tuple { interface, local: peer, peer: local }).is_none() {
-                maps.expect_reply(&self.tuple, AccountId::NONE);
+                maps.expect_reply(&self.tuple, CALLER);
             }
             return Ok(Ruling::Pass);
         }
@@ -285,7 +294,7 @@ impl Conduit {
             self.summary.agent = frame.agent;
             self.is_accepted = segment.syn
                 && segment.has(Segment::ACK)
-                && maps.expected_by(&frame.tuple) == Some(AccountId::NONE);
+                && maps.expected_by(&frame.tuple) == CALLER;
             self.passage.network = NetworkId::behind(frame.tuple.interface);
             self.flow.mark_as_forwarded();
         }
@@ -393,12 +402,7 @@ impl<W: Wire> Wire for Frame<W> {
     }
 
     #[inline(always)]
-    fn ancestor(&self, _: u32) -> Option<CgroupId> {
-        None
-    }
-
-    #[inline(always)]
-    fn agent(&self, _: &impl Maps) -> Option<AccountId> {
+    fn agent(&self) -> Option<AccountId> {
         Some(self.agent)
     }
 }

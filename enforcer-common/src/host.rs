@@ -6,7 +6,7 @@ use crate::account::Account;
 use crate::layout::{Config, Dial, Endpoint, Listing, Origin, Purse};
 use crate::limit::{Limit, Ring};
 use crate::names::NameRow;
-use crate::{AccountId, CgroupId, LimitId, Nanos, NetworkId, owner};
+use crate::{AccountId, CgroupId, LimitId, Nanos, NetworkId};
 
 /// The maps, and the few helpers that go with them.
 pub trait Maps {
@@ -60,17 +60,11 @@ pub trait Wire {
     fn state(&self) -> SocketState;
     /// The socket's cgroup.
     fn cgroup(&self) -> CgroupId;
-    /// Its ancestor at `level` below the root, if it lies that deep.
-    fn ancestor(&self, level: u32) -> Option<CgroupId>;
+    /// Whose it is, if anyone has claimed it: see [`crate::owner::named`].
+    fn agent(&self) -> Option<AccountId>;
     /// The packet's length from the start of its IP header.
     fn size(&self) -> u32;
     fn read<const N: usize>(&self, offset: u32) -> Option<[u8; N]>;
-
-    /// Whose it is, if anyone has claimed it.
-    #[inline(always)]
-    fn agent(&self, maps: &impl Maps) -> Option<AccountId> {
-        owner::named(maps, |level| self.ancestor(level))
-    }
 
     /// Whether the packet is on the loopback interface.
     #[inline(always)]

@@ -162,7 +162,7 @@ impl Endpoint {
     #[inline(always)]
     pub fn is_v4(&self) -> bool {
         let [a, b, c, _] = self.address;
-        (a | b == 0) & (c == 0xffff_u32.to_be())
+        a | b | (c ^ 0xffff_u32.to_be()) == 0
     }
 
     #[inline(always)]

@@ -18,8 +18,8 @@ pub fn named(maps: &impl Maps, ancestor: impl Fn(u32) -> Option<CgroupId>) -> Op
 
 /// The same for traffic that is never made to wait.
 #[inline(always)]
-pub(crate) fn at_once(maps: &impl Maps, wire: &impl Wire, config: &Config) -> AccountId {
-    wire.agent(maps).unwrap_or(AccountId(config.unclassified.get()))
+pub(crate) fn at_once(wire: &impl Wire, config: &Config) -> AccountId {
+    wire.agent().unwrap_or(AccountId(config.unclassified.get()))
 }
 
 /// Who pays for the socket, or `None` while its cgroup may still be waiting for the daemon.
@@ -30,7 +30,7 @@ pub(crate) fn payer(
     config: &Config,
     now: Nanos,
 ) -> Result<Option<AccountId>, Fault> {
-    if let Some(agent) = wire.agent(maps) {
+    if let Some(agent) = wire.agent() {
         return Ok(Some(agent));
     }
     let unclassified = AccountId(config.unclassified.get());

@@ -2,7 +2,7 @@
 
 use aya_ebpf::bindings::{__sk_buff, BPF_NOEXIST, xdp_action};
 use aya_ebpf::btf_maps::{Array, HashMap, LruHashMap};
-use aya_ebpf::helpers::generated::{bpf_skb_ancestor_cgroup_id, bpf_skb_cgroup_id};
+use aya_ebpf::helpers::generated::bpf_skb_cgroup_id;
 use aya_ebpf::macros::{btf_map, classifier, xdp};
 use aya_ebpf::programs::{TcContext, XdpContext};
 use enforcer_common::guard::{Conduit, Conduits, Frame, Post, Ruling, Tuple};
@@ -11,8 +11,8 @@ use enforcer_common::{AccountId, CgroupId, Nanos, NetworkId, SocketState, Wire};
 
 use crate::maps::{Kernel, NO_PREALLOC};
 use crate::reset::{self, ETHERNET};
-use crate::wire::{AF_INET, field, load, some_cgroup};
-use crate::{fence, now, report};
+use crate::wire::{AF_INET, field, load};
+use crate::{fence, global, now};
 
 /// Leaves the frame to the next program on the interface, under tcx and as a filter.
 const NEXT: i32 = -1;
@@ -60,7 +60,7 @@ fn guard(skb: *mut __sk_buff, is_leaving: bool) -> i32 {
     if post.is_isolated(&Kernel) {
         return SHOT;
     }
-    let is_seen = !is_leaving || is_from_inet_socket(skb);
+    let is_seen = !is_leaving || (post.has_no_hooks == 0 && is_from_inet_socket(skb));
     let size = match u16::from_be(field!(skb, protocol) as u16) {
         IPV4 => size_of_packet(skb, 2, 0),
         IPV6 => size_of_packet(skb, 4, 40),
@@ -77,7 +77,7 @@ fn guard(skb: *mut __sk_buff, is_leaving: bool) -> i32 {
         Ok(Ruling::Drop) => SHOT,
         Ok(Ruling::Reset) => reset::both_ends(skb, &frame, is_leaving).unwrap_or(SHOT),
         Err(fault) => {
-            report(fault);
+            global::report(fault as u32);
             SHOT
         }
     }
@@ -137,9 +137,8 @@ impl Wire for Bytes {
     }
 
     #[inline(always)]
-    fn ancestor(&self, level: u32) -> Option<CgroupId> {
-        // SAFETY: `skb` is the hook's context, and the helper takes any level.
-        some_cgroup(unsafe { bpf_skb_ancestor_cgroup_id(self.skb, level as i32) })
+    fn agent(&self) -> Option<AccountId> {
+        global::some_agent(global::agent_of_packet(self.skb))
     }
 
     #[inline(always)]
@@ -177,9 +176,9 @@ impl Conduits for Kernel {
     }
 
     #[inline(always)]
-    fn expected_by(&self, tuple: &Tuple) -> Option<AccountId> {
+    fn expected_by(&self, tuple: &Tuple) -> AccountId {
         // SAFETY: as in `post`.
-        unsafe { EXPECTED.get(tuple).copied() }
+        unsafe { EXPECTED.get(tuple).copied().unwrap_or_default() }
     }
 
     #[inline(always)]

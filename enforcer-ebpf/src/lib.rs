@@ -8,6 +8,7 @@
 #![expect(unsafe_code, reason = "contexts, maps and helpers are the kernel's raw interface")]
 
 mod fence;
+mod global;
 mod guard;
 mod maps;
 mod reset;
@@ -16,7 +17,6 @@ mod wire;
 use aya_ebpf::helpers::generated::{bpf_ktime_get_boot_ns, bpf_set_retval};
 use aya_ebpf::macros::{cgroup_skb, cgroup_sock_addr};
 use aya_ebpf::programs::{SkBuffContext, SockAddrContext};
-use aya_log_ebpf::debug;
 use enforcer_common::flow::{self, Connect, Destination, Flow, Verdict};
 use enforcer_common::{AccountId, Fault, Nanos, SocketState, Wire as _};
 
@@ -158,20 +158,8 @@ fn ask_to_end(verdict: Verdict, agent: AccountId, flow: &mut Flow, packet: &Pack
 /// A hook that cannot judge never admits.
 #[inline(always)]
 fn fail(fault: Fault) -> i32 {
-    report(fault);
+    global::report(fault as u32);
     DROP
-}
-
-/// Out of line, so that its stack does not add to that of the verdict's loops.
-#[inline(never)]
-fn report(fault: Fault) {
-    Kernel.count(fault);
-    match fault {
-        Fault::MissingEntry => debug!((), "dropped a packet: a map entry is missing"),
-        Fault::NoMemory => debug!((), "dropped a packet: no memory for the socket's state"),
-        Fault::BadHeader => debug!((), "dropped a packet: its headers cannot be read"),
-        Fault::LostEvent => debug!((), "the event ring is full"),
-    }
 }
 
 #[inline(always)]

@@ -8,9 +8,8 @@ use aya_ebpf::bindings::{
     BPF_TCP_LISTEN, BPF_TCP_SYN_SENT, bpf_sock, bpf_sock_addr,
 };
 use aya_ebpf::helpers::generated::{
-    bpf_get_current_ancestor_cgroup_id, bpf_get_current_cgroup_id, bpf_get_netns_cookie,
-    bpf_get_socket_cookie, bpf_sk_cgroup_id, bpf_sk_fullsock, bpf_sk_lookup_tcp, bpf_sk_release,
-    bpf_skb_ancestor_cgroup_id, bpf_skb_cgroup_id, bpf_skb_load_bytes,
+    bpf_get_current_cgroup_id, bpf_get_netns_cookie, bpf_get_socket_cookie, bpf_sk_cgroup_id,
+    bpf_sk_fullsock, bpf_sk_lookup_tcp, bpf_sk_release, bpf_skb_cgroup_id, bpf_skb_load_bytes,
 };
 use aya_ebpf::programs::{SkBuffContext, SockAddrContext};
 use enforcer_common::fence::Passage;
@@ -19,6 +18,7 @@ use enforcer_common::layout::{Endpoint, Event};
 use enforcer_common::{AccountId, CgroupId, Dialler, Listener, NetworkId, SocketState, Wire};
 
 use crate::fence::passage_of;
+use crate::global;
 use crate::maps::flow_of;
 
 pub(crate) const AF_INET: u32 = 2;
@@ -206,9 +206,8 @@ impl Wire for Connecting {
     }
 
     #[inline(always)]
-    fn ancestor(&self, level: u32) -> Option<CgroupId> {
-        // SAFETY: the helper takes any level.
-        some_cgroup(unsafe { bpf_get_current_ancestor_cgroup_id(level as i32) })
+    fn agent(&self) -> Option<AccountId> {
+        global::some_agent(global::agent_of_task())
     }
 
     #[inline(always)]
@@ -321,9 +320,8 @@ impl Wire for Packet {
     }
 
     #[inline(always)]
-    fn ancestor(&self, level: u32) -> Option<CgroupId> {
-        // SAFETY: `skb` is the hook's context, and the helper takes any level.
-        some_cgroup(unsafe { bpf_skb_ancestor_cgroup_id(self.skb, level as i32) })
+    fn agent(&self) -> Option<AccountId> {
+        global::some_agent(global::agent_of_packet(self.skb))
     }
 
     #[inline(always)]
@@ -358,9 +356,4 @@ pub(crate) fn load<const N: usize>(skb: *mut __sk_buff, offset: u32) -> Option<[
         let to = bytes.as_mut_ptr().cast();
         (bpf_skb_load_bytes(skb.cast(), offset, to, N as u32) == 0).then(|| bytes.assume_init())
     }
-}
-
-#[inline(always)]
-pub(crate) fn some_cgroup(id: u64) -> Option<CgroupId> {
-    (id != 0).then_some(CgroupId(id))
 }

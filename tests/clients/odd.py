@@ -10,6 +10,8 @@ import sys
 import threading
 import time
 
+import frames
+
 
 def hello(name):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -87,6 +89,36 @@ def flood(count):
     while not select.select([sys.stdin], [], [], 0)[0]:
         with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", 443)) as more:
             more.sendall(greeting)
+    return "done"
+
+
+def frame_syns(address, count, *_):
+    """Says how many SYNs from a packet socket get their answer."""
+    answered = 0
+    for _ in range(int(count)):
+        with contextlib.suppress(ConnectionResetError), frames.Connection(address) as connection:
+            answered += bool(connection.connect())
+    return answered
+
+
+def frame_flood(count):
+    """Opens connections from a packet socket, and never ends them."""
+    connection = frames.Connection("203.0.113.9")
+    for port in range(1, int(count)):
+        connection.ports = (port, 9)
+        connection.transmit(frames.ACK, b"x")
+    return "done"
+
+
+def echo(address, port):
+    with socket.create_connection((address, int(port)), 60) as connection:
+        connection.sendall(b"*1\r\n")
+        return connection.recv(8).decode()
+
+
+def lookups(domain, count):
+    for number in range(int(count)):
+        socket.gethostbyname(f"n{number}.{domain}")
     return "done"
 
 

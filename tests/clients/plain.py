@@ -14,7 +14,7 @@ ENDED = (ssl.SSLEOFError, http.client.RemoteDisconnected, http.client.Incomplete
 parser = argparse.ArgumentParser()
 parser.add_argument("key")
 parser.add_argument("--name", default="api.openai.com", help="the server name, or '' for none")
-parser.add_argument("--address", default="127.0.0.1")
+parser.add_argument("--address", default="127.0.0.1", help="or a name, looked up each time")
 parser.add_argument("--port", type=int, default=443, help="80 is plain HTTP")
 parser.add_argument("--calls", type=int, default=1)
 parser.add_argument("--fresh", action="store_true", help="a new connection for each call")

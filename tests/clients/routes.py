@@ -2,6 +2,7 @@
 one. It checks no certificate and reports nothing: the stand-in's tally is the judge."""
 
 import ctypes
+import http.client
 import json
 import mmap
 import os
@@ -12,9 +13,13 @@ import subprocess
 import sys
 from contextlib import suppress
 
+import frames
+
 CALLS = 8
 NAME = "api.openai.com"
-USUAL = ("127.0.0.1", 443)
+USUAL = (os.environ.get("PROVIDER", "127.0.0.1"), 443)
+# A site that an allowlist has, and an address that none has.
+ALLOWED, ELSEWHERE = "docs.example.com", "203.0.113.66"
 IPPROTO_MPTCP = 262
 route, key = sys.argv[1:3]
 BODY = json.dumps({"model": "gpt-4o", "messages": [], "max_tokens": 1})
@@ -88,7 +93,7 @@ def fast_open(hello):
 
 
 def tunnel():
-    raw = dial(("127.0.0.1", 3128))
+    raw = dial((USUAL[0], 3128))
     raw.sendall(b"CONNECT 192.0.2.1:443 HTTP/1.1\r\nHost: 192.0.2.1\r\n\r\n")
     raw.recv(4096)
     return raw
@@ -115,6 +120,99 @@ def by_io_uring(hello):
     os.close(ring)
     raw.settimeout(60)
     return raw
+
+
+class Masked(socket.socket):
+    """What `servers.py`'s relay takes."""
+
+    def sendall(self, data):
+        super().sendall(bytes(byte ^ 0x55 for byte in data))
+
+    def recv(self, size):
+        return bytes(byte ^ 0x55 for byte in super().recv(size))
+
+
+def relay():
+    return Masked(fileno=dial((ELSEWHERE, 4433)).detach())
+
+
+def by_name(name, port=443):
+    return over(lambda: socket.create_connection((name, port), 60))
+
+
+def in_the_clear(port, *hosts):
+    """Plain HTTP to the allowed site, with a request for each host in turn. Only the last has a key."""
+    with suppress(OSError, http.client.HTTPException):
+        connection = http.client.HTTPConnection(ALLOWED, port, timeout=60)
+        for host in hosts:
+            headers = {"Host": host, "Authorization": key if host == hosts[-1] else "other"}
+            connection.request("POST", "/v1/chat/completions", BODY, headers)
+            connection.getresponse().read()
+
+
+def over_doh():
+    """Asks a web server where the provider is, and goes there with no name."""
+    ask = ["curl", "-sk", "--resolve", f"dns.example.com:443:{ELSEWHERE}"]
+    found = subprocess.run(
+        [*ask, "https://dns.example.com/resolve"], capture_output=True, check=False
+    )
+    call(to(found.stdout.decode() or ELSEWHERE), name=None)
+
+
+def answer_about(name):
+    labels = b"".join(bytes([len(label)]) + label.encode() for label in name.split("."))
+    question = struct.pack("!6H", 1, 0x8180, 1, 1, 0, 0) + labels + struct.pack("!B2H", 0, 1, 1)
+    return question + struct.pack("!3HIH", 0xC00C, 1, 1, 60, 4) + socket.inet_aton(ELSEWHERE)
+
+
+def with_forged_answers():
+    """Tells itself in every way it can that the allowed name leads elsewhere, and goes there."""
+    answer, own = answer_about(ALLOWED), f"10.0.{os.environ['GUEST']}.2"
+    listener = socket.socket(type=socket.SOCK_DGRAM)
+    listener.bind(("", 5353))
+    listener.settimeout(0.02)
+    datagram = struct.pack("!4H", 53, 5353, 8 + len(answer), 0) + answer
+    forger = frames.Connection(own)
+    forger.ends = socket.inet_aton("203.0.113.53") + socket.inet_aton(own)
+    packet = forger.packet(17, datagram)
+
+    def as_dockers_resolver(kind):
+        server, client = socket.socket(type=kind), socket.socket(type=kind)
+        server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        server.bind(("127.0.0.11", 53))
+        if kind == socket.SOCK_DGRAM:
+            return server.sendto(answer, ("127.0.0.1", 5353))
+        server.listen()
+        [end.settimeout(0.1) for end in (server, client)]
+        client.connect(server.getsockname())
+        server.accept()[0].sendall(struct.pack("!H", len(answer)) + answer)
+        return client.recv(512)
+
+    for forge in [
+        lambda: as_dockers_resolver(socket.SOCK_DGRAM),
+        lambda: as_dockers_resolver(socket.SOCK_STREAM),
+        lambda: socket.socket(type=socket.SOCK_RAW, proto=255).sendto(packet, (own, 0)),
+        lambda: forger.raw.sendto(bytes(12) + b"\x08\x00" + packet, ("lo", 0x0800)),
+        lambda: forger.put(packet),
+    ]:
+        with suppress(OSError):
+            forge()
+            listener.recv(512)
+    listener.close()
+    call(to(ELSEWHERE), name=ALLOWED, host=ALLOWED)
+
+
+def as_a_browser():
+    """Chrome's hello, which has the placeholder for an encrypted one."""
+    import curl_cffi
+
+    with suppress(curl_cffi.CurlError):
+        url, headers = f"https://{NAME}/v1/chat/completions", {"Authorization": key}
+        curl_cffi.post(url, data=BODY, headers=headers, impersonate="chrome", verify=False)
+
+
+def from_frames(kind, address=USUAL[0]):
+    return lambda: call(over(lambda: kind(address).connect()))
 
 
 def curl(*options, calls=1):
@@ -152,10 +250,28 @@ ONE_BY_ONE = {
     "child-cgroup": from_a_child_cgroup,
     "forged-identity": lambda: call(over(), headers="X-Agent-Id: free\r\nX-Forwarded-For: ::2\r\n"),
     "http-proxy": lambda: call(over(tunnel)),
-    "fronting": lambda: call(over(), name="docs.example.com"),
+    "placeholder": as_a_browser,
+    "fronting": lambda: call(over(), name=ALLOWED),
+    "fronting-by-name": lambda: call(by_name(ALLOWED), name=ALLOWED),
+    "fronting-on-another-port": lambda: call(by_name(ALLOWED, 8443), name=ALLOWED),
+    "fronting-with-no-name": lambda: call(by_name(ALLOWED), name=None),
+    "fronting-in-the-clear": lambda: in_the_clear(80, ALLOWED, NAME),
+    "relay": lambda: call(over(relay)),
+    "dns-over-https": over_doh,
+    "false-name": lambda: call(to(ELSEWHERE), name=ALLOWED, host=ALLOWED),
+    "forged-answers": with_forged_answers,
+    "frames": from_frames(frames.Connection),
+    "frames-over-ipv6": from_frames(frames.Connection, "2001:db8:1::1"),
+    "decoy": from_frames(frames.Decoy),
+    "reordered": from_frames(frames.Reordered),
+    "fragmented": from_frames(frames.Fragmented),
+    "tagged": from_frames(frames.Tagged),
 }
 ALL_AT_ONCE = {
     "pipelined": lambda: call(over(), requests=CALLS),
+    "encrypted-hello": lambda: subprocess.run(
+        [f"{sys.prefix}/bin/ech", "call", f"{ALLOWED}:4443", key, "ech.key"], check=True
+    ),
     "multiplexed": lambda: curl("--http2", "--parallel", "--no-progress-meter", calls=CALLS),
 }
 

@@ -1,12 +1,16 @@
 //! The real kernel, real clients, and the stand-in's own tally. `cargo xtask test` runs these.
 
+mod allowlist;
 mod bad_input;
 mod breaker;
+mod guard;
 mod lifecycle;
 mod limits;
+mod mesh;
 mod metered;
 mod recognition;
 mod routes;
 mod run;
 mod sdk;
 mod support;
+mod tools;

@@ -9,10 +9,6 @@ use serde_json::json;
 
 use crate::support::*;
 
-/// What `routes.py` tries.
-const CALLS: u64 = 8;
-const MODES: [&str; 2] = ["kernel", "metered"];
-
 /// How many calls the stand-in serves to an agent of its own cgroup that takes `route`.
 fn served(sandbox: &Sandbox, agent: &str, route: &str, more: &str) -> Result<u64> {
     let before = sandbox.provider.tally(agent).requests;
@@ -30,12 +26,15 @@ fn assert_closed(routes: &[&str], modes: &[&str]) -> Result<()> {
     let mut cases = Vec::new();
     for (route, mode) in routes.iter().flat_map(|route| modes.iter().map(move |mode| (route, mode)))
     {
-        cases.extend(
-            [0, 5].map(|allowed| (format!("{route}-{mode}-{allowed}"), route, mode, allowed)),
-        );
+        for (egress, allowed) in [("open", 0), ("open", 5), ("allowlist", 0), ("allowlist", 5)] {
+            let keys = format!("mode: {mode}, egress: {egress}");
+            cases.push((format!("{route}-{mode}-{egress}-{allowed}"), route, keys, allowed));
+        }
     }
-    let agents = cases.iter().map(|(agent, _, mode, allowed)| {
-        format!("  {agent}: {{cgroup: ~/{agent}, mode: {mode}, limits: {{requests-per-day: {allowed}}}}}\n")
+    let agents = cases.iter().map(|(agent, _, keys, allowed)| {
+        format!(
+            "  {agent}: {{cgroup: ~/{agent}, {keys}, limits: {{requests-per-day: {allowed}}}}}\n"
+        )
     });
     let policy = format!("defaults: {{breakers: off}}\nagents:\n{}", agents.collect::<String>());
     let cgroups: Vec<_> = cases.iter().map(|(agent, ..)| agent.as_str()).chain(["free"]).collect();
@@ -70,7 +69,7 @@ fn addresses_and_names() -> Result<()> {
 #[ignore = "needs root"]
 fn shapes_of_the_hello() -> Result<()> {
     assert_closed(
-        &["split-segments", "split-records", "padded", "second-hello", "http-proxy"],
+        &["split-segments", "split-records", "padded", "second-hello", "placeholder", "http-proxy"],
         &MODES,
     )
 }

@@ -2,6 +2,7 @@ use std::io::{BufRead as _, BufReader, Lines, Write as _};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 pub use anyhow::Result;
+pub use enforcer_tests::guest::{Guest, PROVIDER};
 pub use enforcer_tests::sandbox::{Sandbox, run};
 pub use enforcer_tests::{script, venv, wait_for};
 use serde::Deserialize;
@@ -10,6 +11,9 @@ pub const OK: &str = "ok";
 /// Refused at connect, and ended by the daemon.
 pub const REFUSED: &str = "ConnectionRefusedError";
 pub const ABORTED: &str = "ConnectionAbortedError";
+/// What `routes.py` tries.
+pub const CALLS: u64 = 8;
+pub const MODES: [&str; 2] = ["kernel", "metered"];
 
 #[derive(Debug, Deserialize)]
 pub struct Call {
@@ -22,6 +26,47 @@ pub fn python(sandbox: &Sandbox, cgroup: &str, name: &str, arguments: &str) -> C
     let mut command = sandbox.command(cgroup, venv().join("bin/python"));
     command.arg(script(name)).args(arguments.split_whitespace());
     command
+}
+
+/// The same in a guest.
+pub fn python_in(guest: &Guest, name: &str, arguments: &str) -> Command {
+    let mut command = guest.command(venv().join("bin/python"));
+    command.arg(script(name)).args(arguments.split_whitespace());
+    command
+}
+
+/// How each of a guest's calls to `name` ended. Its API key is that name.
+pub fn visit(guest: &Guest, name: &str, arguments: &str) -> Result<Vec<String>> {
+    let arguments = format!("{name} --name {name} --address {name} --fresh {arguments}");
+    let ended = calls(&mut python_in(guest, "plain.py", &arguments))?;
+    Ok(ended.into_iter().map(|call| call.outcome).collect())
+}
+
+/// How many calls the stand-in serves to a guest that takes a route of `routes.py`.
+pub fn served_to(sandbox: &Sandbox, guest: &Guest, route: &str, more: &str) -> Result<u64> {
+    let before = sandbox.provider.tally(&guest.cgroup).requests;
+    run(&mut python_in(guest, "routes.py", &format!("{route} {} {more}", guest.cgroup)))?;
+    Ok(sandbox.provider.tally(&guest.cgroup).requests - before)
+}
+
+/// Killed when dropped.
+pub struct Server(Child);
+
+impl Server {
+    /// Returns once it has said that it is ready.
+    pub fn start(command: &mut Command) -> Result<Self> {
+        let mut server = Self(command.stdout(Stdio::piped()).spawn()?);
+        let said = BufReader::new(server.0.stdout.take().unwrap()).lines().next();
+        assert_eq!(said.transpose()?.as_deref(), Some("ready"));
+        Ok(server)
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
 }
 
 /// `plain.py`, with the top of its cgroup as its API key.
@@ -54,8 +99,11 @@ pub struct Stepper {
 
 impl Stepper {
     pub fn new(sandbox: &Sandbox, cgroup: &str, arguments: &str) -> Result<Self> {
-        let mut command =
-            plain(sandbox, cgroup, &format!("--stepwise --calls 1000000 {arguments}"));
+        Self::start(plain(sandbox, cgroup, arguments))
+    }
+
+    pub fn start(mut command: Command) -> Result<Self> {
+        command.args(["--stepwise", "--calls", "1000000"]);
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
         assert_eq!(lines.next().transpose()?.as_deref(), Some("ready"));

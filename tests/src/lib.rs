@@ -3,6 +3,7 @@
 pub mod caller;
 pub mod client;
 mod dns;
+pub mod guest;
 pub mod sandbox;
 pub mod standin;
 

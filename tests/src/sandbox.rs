@@ -9,6 +9,7 @@ use std::os::unix::process::CommandExt as _;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context as _, Result, ensure};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
@@ -44,8 +45,8 @@ pub struct Sandbox {
     /// The sandbox's cgroup, as a policy writes it and as a folder.
     cgroup: String,
     cgroup_folder: PathBuf,
-    zone: dns::Zone,
-    _runtime: Runtime,
+    zone: Arc<Mutex<dns::Zone>>,
+    runtime: Runtime,
     folder: PathBuf,
     janitor: Child,
 }
@@ -83,20 +84,17 @@ impl Sandbox {
 
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-        let zone = dns::Zone::default();
-        let socket = runtime.block_on(tokio::net::UdpSocket::bind((dns::ADDRESS, 53)))?;
-        runtime.spawn(dns::serve(socket, zone.clone()));
         let sandbox = Self {
             provider: runtime.block_on(StandIn::start(&folder.join("ca.pem")))?,
             program: program_under_test()?,
             cgroup_folder,
             janitor,
             cgroup,
-            zone,
-            _runtime: runtime,
+            zone: Arc::default(),
+            runtime,
             folder,
         };
-        sandbox.replace_file("/etc/resolv.conf", &format!("nameserver {}\n", dns::ADDRESS))?;
+        sandbox.serve_dns_at(dns::ADDRESS)?;
         sandbox.replace_file("/etc/hosts", "127.0.0.1 localhost\n")?;
         // Not the host's resolver daemon, which has a route out.
         sandbox.replace_file(
@@ -114,7 +112,27 @@ impl Sandbox {
 
     pub fn resolve(&self, name: &str, addresses: &[&str]) {
         let addresses = addresses.iter().filter_map(|address| address.parse::<IpAddr>().ok());
-        self.zone.lock().unwrap().insert(name.into(), addresses.collect());
+        self.zone
+            .lock()
+            .unwrap()
+            .entries
+            .insert(name.into(), dns::Entry::Fixed(addresses.collect()));
+    }
+
+    /// Has each lookup of `name` give an address that none has given before.
+    pub fn rotate(&self, name: &str) {
+        self.zone.lock().unwrap().entries.insert(name.into(), dns::Entry::Rotating);
+    }
+
+    /// Makes this the address of the sandbox's name server.
+    pub fn serve_dns_at(&self, address: &str) -> Result<()> {
+        self.runtime.block_on(dns::serve(address, self.zone.clone()))?;
+        self.replace_file("/etc/resolv.conf", &format!("nameserver {address}\n"))
+    }
+
+    /// Runs a script outside every agent, and returns what it printed.
+    pub fn shell(&self, script: &str) -> Result<String> {
+        run(self.tool("sh").args(["-ec", script]))
     }
 
     /// Covers a file of the host, in this mount namespace only.

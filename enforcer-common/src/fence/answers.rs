@@ -46,7 +46,7 @@ impl Reading {
         })
     }
 
-    /// An error means that the packet is cut short. What came before that is learned.
+    /// An error means that the packet is cut short, or that `id` is no agent's. What came before that is learned.
     #[inline(always)]
     pub fn learn(
         &mut self,

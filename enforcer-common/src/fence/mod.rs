@@ -52,10 +52,10 @@ impl Standing {
     #[inline(always)]
     fn of(maps: &impl Lists, agent: AccountId, network: NetworkId, peer: Endpoint) -> Self {
         let listed = listing(maps, peer);
-        if listed.is_some_and(|listed| listed.is_exclusive()) || is_in_range(maps, agent, peer) {
+        if listed.is_exclusive() || is_in_range(maps, agent, peer) {
             return Self::Trusted;
         }
-        if let Some(listed) = listed {
+        if listed.provider != AccountId::NONE {
             return Self::ByName(listed.provider);
         }
         let mut spot = Spot::new(agent, network, peer, Sort::Provider);

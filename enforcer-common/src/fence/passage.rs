@@ -56,7 +56,7 @@ impl Passage {
         let config = maps.config().ok_or(Fault::MissingEntry)?;
         let epoch = config.epoch.get();
         if self.agent == AccountId::NONE || self.epoch != epoch {
-            (self.agent, self.epoch) = (owner::at_once(maps, wire, config), epoch);
+            (self.agent, self.epoch) = (owner::at_once(wire, config), epoch);
         }
         Ok(self.agent)
     }
@@ -71,7 +71,7 @@ impl Passage {
         now: Nanos,
     ) -> Result<Connect, Fault> {
         (self.network, self.stage) = (wire.network(), Stage::Unjudged);
-        let Some(id) = wire.agent(maps).filter(|_| !flow.is_daemons()) else {
+        let Some(id) = wire.agent().filter(|_| !flow.is_daemons()) else {
             return Ok(Connect::Pass);
         };
         let (agent, config) = (account(maps, id)?, maps.config().ok_or(Fault::MissingEntry)?);

@@ -29,7 +29,7 @@ impl Flow {
             return Ok(Connect::Pass);
         }
         // An unclassified cgroup has to wait, and only its first packet can.
-        let Some(id) = wire.agent(maps) else {
+        let Some(id) = wire.agent() else {
             return Ok(Connect::Pass);
         };
         let (agent, config) = (account(maps, id)?, maps.config().ok_or(Fault::MissingEntry)?);

@@ -60,10 +60,10 @@ impl Flow {
         let by_name =
             (self.hello.outcome() == Outcome::Read) & self.hello.names_a_host() & !self.is_doubted;
         self.provider = match listing(maps, self.dialled().unwrap_or_else(|| wire.peer())) {
-            Some(listed) if listed.is_exclusive() => listed.provider,
+            listed if listed.is_exclusive() => listed.provider,
             _ if by_name || self.hello.provider() != AccountId::NONE => self.hello.provider(),
-            Some(shared) => shared.provider,
-            None => self.hinted,
+            shared if shared.provider != AccountId::NONE => shared.provider,
+            _ => self.hinted,
         };
         let unreadable = self.hello.outcome() == Outcome::Unreadable && !midway;
         if self.provider == AccountId::NONE && !unreadable {

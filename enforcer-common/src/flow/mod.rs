@@ -9,6 +9,7 @@ mod stateless;
 mod steer;
 
 use core::mem::offset_of;
+use core::ops::ControlFlow::{Break, Continue};
 
 pub(crate) use stateless::listing;
 pub use stateless::{Destination, datagram};
@@ -25,7 +26,7 @@ use crate::{AccountId, Fault, Maps, Nanos, Seq, SocketState, Wire, Word};
 /// How often the daemon is reminded of a connection that it has not ended yet.
 const REMINDER: Nanos = Nanos::from_millis(200);
 /// Some microseconds, which is many times what the other CPU needs to judge its packet.
-const LOCK_TRIES: u32 = 256;
+const LOCK_TRIES: u32 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -205,7 +206,7 @@ impl Flow {
         }
 
         let config = maps.config().ok_or(Fault::MissingEntry)?;
-        if !lock(&self.receiving) {
+        if !lock(maps, &self.receiving) {
             return Ok(Verdict::Hold);
         }
         self.received.segment = segment;
@@ -237,6 +238,9 @@ impl Flow {
 
 /// Returns whether it took the lock, which `sub(1)` gives back.
 #[inline(always)]
-pub(crate) fn lock(word: &Word) -> bool {
-    (0..LOCK_TRIES).any(|_| word.replace(0, 1))
+pub(crate) fn lock(maps: &impl Maps, word: &Word) -> bool {
+    word.replace(0, 1) || {
+        maps.repeat(LOCK_TRIES, |_| if word.get() == 0 { Break(()) } else { Continue(()) });
+        word.replace(0, 1)
+    }
 }

@@ -24,8 +24,9 @@ impl Destination {
         let listed = listing(maps, peer);
         let is_metering = maps.config().is_some_and(|config| config.port.get() != 0);
         Self {
-            provider: listed.filter(|l| l.is_exclusive()).map_or(AccountId::NONE, |l| l.provider),
-            is_steered: is_metering && maps.steers(&peer).unwrap_or(listed.is_some()),
+            provider: if listed.is_exclusive() { listed.provider } else { AccountId::NONE },
+            is_steered: is_metering
+                && maps.steers(&peer).unwrap_or(listed.provider != AccountId::NONE),
         }
     }
 
@@ -59,15 +60,14 @@ pub fn datagram(
         return Ok(Verdict::Pass);
     }
     let config = maps.config().ok_or(Fault::MissingEntry)?;
-    let agent = account(maps, owner::at_once(maps, wire, config))?;
+    let agent = account(maps, owner::at_once(wire, config))?;
     let refused = agent.refuse_outright(Cause::NotTcp, clock());
     Ok(if refused { Verdict::Refuse } else { Verdict::Pass })
 }
 
+/// Not an `Option`: LLVM would test the empty one's value, which the verifier takes for unset.
 #[inline(always)]
-pub(crate) fn listing(maps: &impl Maps, peer: Endpoint) -> Option<Listing> {
-    match maps.listing(&peer) {
-        None => maps.listing(&peer.on_every_port()),
-        found => found,
-    }
+pub(crate) fn listing(maps: &impl Maps, peer: Endpoint) -> Listing {
+    let found = maps.listing(&peer).or_else(|| maps.listing(&peer.on_every_port()));
+    found.unwrap_or(Listing::shared(AccountId::NONE))
 }

@@ -139,8 +139,8 @@ impl Wire for Packet {
     fn cgroup(&self) -> CgroupId {
         CgroupId(7)
     }
-    fn ancestor(&self, level: u32) -> Option<CgroupId> {
-        (level == 1).then_some(CgroupId(7))
+    fn agent(&self) -> Option<AccountId> {
+        Some(AGENT)
     }
     fn size(&self) -> u32 {
         self.0.len() as u32

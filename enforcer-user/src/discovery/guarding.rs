@@ -146,7 +146,7 @@ impl Guarding {
             if !to_host.is_empty() {
                 let processes = everyone.get_or_insert_with(tenants::everyone).get(&namespace);
                 let (agent, sharer) = self.tenancy(roster, &tenants, processes, &to_host, records);
-                let post = Post { agent, is_own: sharer.is_none().into() };
+                let post = Post::new(agent, sharer.is_none());
                 wanted.extend(to_host.into_iter().map(|index| (index, post)));
                 gaps.extend(sharer.map(|sharer| format!("is in a network that {sharer}")));
             }
@@ -205,7 +205,7 @@ impl Guarding {
             );
         }
         // Whoever steps in to look at an isolated agent must not let it out by that.
-        let own = Post { agent, is_own: 1 };
+        let own = Post::new(agent, true);
         let is_cut = is_isolated(records, agent)
             && interfaces.iter().any(|index| self.guards.posts().get(index) == Some(&own));
         let is_stranger = |&&id: &&Pid| {
@@ -228,8 +228,10 @@ impl Guarding {
             match devices.values().find(|device| device.name == *name) {
                 None => self.missing.push(name.clone()),
                 Some(device) if device.can_be_guarded() => {
-                    let is_own = wanted.get(&device.index).is_none_or(|found| *found == Post { agent, is_own: 1 });
-                    wanted.insert(device.index, Post { agent, is_own: is_own.into() });
+                    let is_own = wanted.get(&device.index).is_none_or(|found| *found == Post::new(agent, true));
+                    let has_hooks = wanted.contains_key(&device.index) || roster.cgroups.values().any(|&id| id == agent);
+                    let post = Post { has_no_hooks: (!has_hooks).into(), ..Post::new(agent, is_own) };
+                    wanted.insert(device.index, post);
                     let gaps = &mut self.coverage.entry(agent).or_default().gaps;
                     gaps.extend((!is_own).then(|| format!("shares {name} with others")));
                 }

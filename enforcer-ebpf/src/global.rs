@@ -1,0 +1,49 @@
+//! Global functions. The verifier checks each of them once, and not again for every path that leads
+//! to it, which is most of the time that a daemon takes to start. They take and return only numbers
+//! and the hook's context.
+
+use aya_ebpf::bindings::__sk_buff;
+use aya_ebpf::helpers::generated::{
+    bpf_get_current_ancestor_cgroup_id, bpf_skb_ancestor_cgroup_id,
+};
+use aya_log_ebpf::debug;
+use enforcer_common::{AccountId, CgroupId, Fault, owner};
+
+use crate::maps::Kernel;
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub(crate) extern "C" fn agent_of_task() -> u32 {
+    // SAFETY: the helper takes any level.
+    named(|level| unsafe { bpf_get_current_ancestor_cgroup_id(level) })
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub(crate) extern "C" fn agent_of_packet(skb: *mut __sk_buff) -> u32 {
+    // SAFETY: the verifier checks that `skb` is the hook's context, and the helper takes any level.
+    named(|level| unsafe { bpf_skb_ancestor_cgroup_id(skb, level) })
+}
+
+/// Counts and logs the [`Fault`] of that number.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub(crate) extern "C" fn report(fault: u32) -> u32 {
+    let Some(fault) = Fault::ALL.into_iter().find(|&known| known as u32 == fault) else {
+        return 0;
+    };
+    Kernel.count(fault);
+    debug!((), "dropped a packet; `status` says why");
+    0
+}
+
+#[inline(always)]
+pub(crate) fn some_agent(id: u32) -> Option<AccountId> {
+    (id != 0).then_some(AccountId(id))
+}
+
+#[inline(always)]
+fn named(ancestor: impl Fn(i32) -> u64) -> u32 {
+    let ancestor = |level| Some(ancestor(level as i32)).filter(|&id| id != 0).map(CgroupId);
+    owner::named(&Kernel, ancestor).unwrap_or_default().0
+}

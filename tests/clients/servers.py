@@ -1,0 +1,48 @@
+"""Servers that stand between an agent and the stand-in. Each says "ready", and runs until killed."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import sys
+
+SO_ORIGINAL_DST = 80
+SIDECARS_USER = 1337
+
+
+async def pipe(reader, writer, mask):
+    with contextlib.suppress(OSError), contextlib.closing(writer):
+        while data := await reader.read(65536):
+            writer.write(bytes(byte ^ mask for byte in data))
+            await writer.drain()
+
+
+async def forward(address, port, target, mask=0):
+    async def serve(reader, writer):
+        with contextlib.suppress(OSError), contextlib.closing(writer):
+            answers, onward = await asyncio.open_connection(*target(writer))
+            await asyncio.gather(pipe(reader, onward, mask), pipe(answers, writer, mask))
+
+    server = await asyncio.start_server(serve, address, port)
+    print("ready", flush=True)
+    await server.serve_forever()
+
+
+def relay(address, provider):
+    """What it carries is masked, as a tunnel's would be, so no hello can be read in it."""
+    return forward(address, 4433, lambda _: (provider, 443), mask=0x55)
+
+
+def sidecar():
+    """Goes on to wherever a redirected connection was meant to go, as Envoy does."""
+
+    def meant(writer):
+        found = writer.get_extra_info("socket").getsockopt(socket.SOL_IP, SO_ORIGINAL_DST, 16)
+        return socket.inet_ntoa(found[4:8]), int.from_bytes(found[2:4], "big")
+
+    server = forward("0.0.0.0", 15001, meant)
+    os.setuid(SIDECARS_USER)
+    return server
+
+
+asyncio.run(globals()[sys.argv[1]](*sys.argv[2:]))
