@@ -33,12 +33,15 @@ static BLANK: Array<Conduit, 1> = Array::new();
 #[btf_map]
 static EXPECTED: LruHashMap<Tuple, AccountId, 16_384> = LruHashMap::new();
 
+// Inlined, since each call costs 32 bytes of a stack that is nearly full.
 #[classifier]
+#[inline(always)]
 fn enforcer_from(ctx: TcContext) -> i32 {
     guard(ctx.skb.skb, true)
 }
 
 #[classifier]
+#[inline(always)]
 fn enforcer_to(ctx: TcContext) -> i32 {
     guard(ctx.skb.skb, false)
 }

@@ -72,14 +72,7 @@ impl Reset {
     /// Swapping the addresses leaves IPv4's own checksum as it is.
     #[inline(always)]
     fn write(&self, from: &Endpoint, to: &Endpoint, number: Seq, ack: Seq) -> Option<()> {
-        let [source, destination] = [from.words(), to.words()];
-        let addresses = if self.is_v4 {
-            self.store(ETHERNET + 12, &[source[3], destination[3]])?;
-            sum([source[3], destination[3]])
-        } else {
-            self.store(ETHERNET + 8, &[source, destination])?;
-            sum(source) + sum(destination)
-        };
+        let addresses = self.address(from, 0)? + self.address(to, 1)?;
         let ports = u32::from(from.port()) << 16 | u32::from(to.port());
         let flags = (TCP_HEADER / 4) << 28 | u32::from(Segment::RST | Segment::ACK) << 16;
         let header = [ports.to_be(), number.0.to_be(), ack.0.to_be(), flags.to_be(), 0];
@@ -95,6 +88,17 @@ impl Reset {
         };
         add(pseudo, BPF_F_PSEUDO_HDR)?;
         add(sum(header), 0)
+    }
+
+    /// Writes the source or the destination, and returns its part of the checksum.
+    #[inline(always)]
+    fn address(&self, endpoint: &Endpoint, which: u32) -> Option<u32> {
+        let words @ [.., last] = endpoint.words();
+        if self.is_v4 {
+            self.store(ETHERNET + 12 + 4 * which, &last).map(|()| sum([last]))
+        } else {
+            self.store(ETHERNET + 8 + 16 * which, &words).map(|()| sum(words))
+        }
     }
 
     #[inline(always)]

@@ -1,6 +1,6 @@
 //! Loads the programs, and attaches them to cgroups.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -68,6 +68,8 @@ pub(crate) struct Hooks {
     pins: Pins,
     /// Whether cgroups get the allowlist's hooks too.
     pub(crate) is_fencing: bool,
+    /// The verifier would take seconds to say the same again.
+    rejected: BTreeMap<String, String>,
 }
 
 /// What the hooks send to the daemon.
@@ -86,7 +88,8 @@ impl Hooks {
         let mut object = load_object(Some(pins))?;
         let log = EbpfLogger::init(&mut object).context("cannot read the hooks' log")?;
         let events = RingBuf::try_from(Map::RingBuf(MapData::from_pin(pins.map("EVENTS"))?))?;
-        let mut hooks = Self { object, pins: pins.clone(), is_fencing: false };
+        let mut hooks =
+            Self { object, pins: pins.clone(), is_fencing: false, rejected: BTreeMap::new() };
         PROGRAMS.iter().try_for_each(|name| hooks.program(name).map(drop))?;
         for (cgroup, name) in pins.attached()? {
             let program = hooks.program(&name)?.fd()?.as_fd();
@@ -185,10 +188,13 @@ impl Hooks {
     pub(super) fn program(&mut self, name: &str) -> Result<&mut Program> {
         let program = self.object.program_mut(name);
         let program = program.with_context(|| format!("the object has no program {name}"))?;
-        if program.fd().is_err() {
-            load(name, program)?;
+        if program.fd().is_err()
+            && !self.rejected.contains_key(name)
+            && let Err(error) = load(name, program)
+        {
+            self.rejected.insert(name.into(), format!("{error:#}"));
         }
-        Ok(program)
+        self.rejected.get(name).map_or(Ok(program), |why| bail!("{why}"))
     }
 }
 
