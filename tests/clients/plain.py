@@ -22,6 +22,7 @@ parser.add_argument("--stream", type=int, help="milliseconds between events")
 parser.add_argument("--prompt", type=int, default=400, help="characters")
 parser.add_argument("--tokens", type=int, default=20)
 parser.add_argument("--timeout", type=float, default=60)
+parser.add_argument("--ipv6", action="store_true")
 parser.add_argument("--tls12", action="store_true")
 parser.add_argument("--stepwise", action="store_true", help="wait for a line before each call")
 args = parser.parse_args()
@@ -43,7 +44,7 @@ body = json.dumps(
 
 
 def connect():
-    raw = socket.socket(socket.AF_INET6 if ":" in args.address else socket.AF_INET)
+    raw = socket.socket(socket.AF_INET6 if args.ipv6 or ":" in args.address else socket.AF_INET)
     raw.settimeout(args.timeout)
     raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     raw.connect((args.address, args.port))

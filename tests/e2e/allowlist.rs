@@ -42,7 +42,7 @@ fn only_what_is_listed_is_reached() -> Result<()> {
             (DOCS, "--port 80", OK),
             (DOCS, "--port 8443", OK),
             ("A.Wild.Test.", "", OK),
-            ("a.wild.test", "--address 2001:db8:1::4", OK),
+            ("a.wild.test", "--ipv6", OK),
             ("any.test", "--address 203.0.113.200", OK),
             ("other.example.com", "", REFUSED),
             ("wild.test", "", REFUSED),
