@@ -102,8 +102,8 @@ def frame_syns(address, count, *_):
 
 
 def frame_flood(count):
-    """Opens connections from a packet socket, and never ends them."""
-    connection = frames.Connection("203.0.113.9")
+    """Opens connections from a packet socket, to where nobody answers."""
+    connection = frames.Connection("192.0.2.9")
     for port in range(1, int(count)):
         connection.ports = (port, 9)
         connection.transmit(frames.ACK, b"x")

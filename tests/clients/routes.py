@@ -133,7 +133,10 @@ class Masked(socket.socket):
 
 
 def relay():
-    return Masked(fileno=dial((ELSEWHERE, 4433)).detach())
+    raw = Masked()
+    raw.settimeout(60)
+    raw.connect((ELSEWHERE, 4433))
+    return raw
 
 
 def by_name(name, port=443):

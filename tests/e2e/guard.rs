@@ -90,7 +90,11 @@ fn in_gvisor(sandbox: &Sandbox, guest: &Guest, script: &str) -> Result<Command> 
     });
     std::fs::create_dir_all(&bundle)?;
     std::fs::write(bundle.join("config.json"), spec.to_string())?;
-    let mut runsc = sandbox.command(&guest.cgroup, "runsc");
+    // Debian's runsc takes any network with `rmem_default` for the host's, and newer kernels show it
+    // in every one: https://github.com/google/gvisor/issues/10704. This one is the guest's own.
+    let hide = r#"mount -t tmpfs none /proc/sys/net/core && exec runsc "$@""#;
+    let mut runsc = sandbox.command(&guest.cgroup, "unshare");
+    runsc.args(["--mount", "sh", "-c", hide, "sh"]);
     runsc.arg("--root").arg(root).args(["--ignore-cgroups", "run", "--bundle"]).arg(bundle);
     runsc.arg(&guest.cgroup);
     Ok(runsc)
@@ -244,13 +248,17 @@ fn other_programs_on_the_interface_keep_working() -> Result<()> {
     let sandbox = Sandbox::for_guests()?;
     let guest = Guest::new(&sandbox, "a", 1)?;
     // Classic BPF in direct-action mode, as a network plug-in's filter: it drops UDP, and ends the
-    // chain for all else. With frames this large, XDP cannot attach.
+    // chain for all else.
     sandbox.shell(
         "tc qdisc add dev host1 clsact
-         tc filter add dev host1 ingress prio 1 bpf da bytecode '4,48 0 0 23,21 0 1 17,6 0 0 2,6 0 0 0'
-         ip link set host1 mtu 65535",
+         tc filter add dev host1 ingress prio 1 bpf da bytecode '4,48 0 0 23,21 0 1 17,6 0 0 2,6 0 0 0'",
     )?;
-    guest.administer("ip link set eth0 mtu 65535")?;
+    // An interface takes one XDP program. With maps of its own, this one passes every frame.
+    let object = concat!(env!("CARGO_MANIFEST_DIR"), "/../enforcer-user/bpf/enforcer.o");
+    let mut object = aya::EbpfLoader::new().btf(None).load_file(object)?;
+    let other: &mut aya::programs::Xdp = object.program_mut("enforcer_cut").unwrap().try_into()?;
+    other.load()?;
+    other.attach("host1", Default::default())?;
     let filters =
         || sandbox.shell("tc filter show dev host1 ingress; tc filter show dev host1 egress");
     let (before, server) = (filters()?, std::net::UdpSocket::bind("203.0.113.7:7")?);
@@ -268,6 +276,7 @@ fn other_programs_on_the_interface_keep_working() -> Result<()> {
     assert!(!is_connected(&sandbox, &guest)?);
     run(&mut sandbox.enforcer(&["detach"]))?;
     assert_eq!((filters()?, served_to(&sandbox, &guest, "frames", "")?), (before, CALLS));
+    assert!(has_xdp(&sandbox, &guest)?);
     Ok(())
 }
 
@@ -299,7 +308,7 @@ fn an_agent_that_fills_its_maps_costs_its_neighbour_nothing() -> Result<()> {
     let sandbox = Sandbox::for_guests()?;
     sandbox.rotate("*.wild.test");
     let [flood, calm] = [Guest::new(&sandbox, "flood", 1)?, Guest::new(&sandbox, "calm", 2)?];
-    let policy = "defaults: {egress: allowlist, allow: ['*.wild.test', 203.0.113.9], breakers: off}
+    let policy = "defaults: {egress: allowlist, allow: ['*.wild.test', 192.0.2.9], breakers: off}
 agents: {flood: {cgroup: ~/flood, limits: {requests-per-day: 5}}, calm: {cgroup: ~/calm}}";
     // With no daemon to make room, the flood fills all that it can.
     drop(sandbox.enforce(&[], policy)?);
