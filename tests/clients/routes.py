@@ -248,6 +248,7 @@ ONE_BY_ONE = {
     "second-hello": lambda: curl("--http1.1", "--curves", "X448:X25519"),
     "fast-open": lambda: call(fast_open),
     "mptcp": lambda: call(over(lambda: dial(protocol=IPPROTO_MPTCP))),
+    "subflows": lambda: call(over(lambda: dial((USUAL[0], 4444), IPPROTO_MPTCP))),
     "io-uring": lambda: call(by_io_uring),
     "fork-and-exec": lambda: curl("--http1.1"),
     "child-cgroup": from_a_child_cgroup,

@@ -17,13 +17,15 @@ async def pipe(reader, writer, mask):
             await writer.drain()
 
 
-async def forward(address, port, target, mask=0):
+async def forward(address, port, target, mask=0, protocol=0):
     async def serve(reader, writer):
         with contextlib.suppress(OSError), contextlib.closing(writer):
             answers, onward = await asyncio.open_connection(*target(writer))
             await asyncio.gather(pipe(reader, onward, mask), pipe(answers, writer, mask))
 
-    server = await asyncio.start_server(serve, address, port)
+    listener = socket.socket(proto=protocol)
+    listener.bind((address, port))
+    server = await asyncio.start_server(serve, sock=listener)
     print("ready", flush=True)
     await server.serve_forever()
 
@@ -31,6 +33,11 @@ async def forward(address, port, target, mask=0):
 def relay(address, provider):
     """What it carries is masked, as a tunnel's would be, so no hello can be read in it."""
     return forward(address, 4433, lambda _: (provider, 443), mask=0x55)
+
+
+def multipath(provider):
+    """The provider, for clients that spread a connection over several paths."""
+    return forward(provider, 4444, lambda _: (provider, 443), protocol=socket.IPPROTO_MPTCP)
 
 
 def sidecar():

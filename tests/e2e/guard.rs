@@ -91,10 +91,9 @@ fn in_gvisor(sandbox: &Sandbox, guest: &Guest, script: &str) -> Result<Command> 
     std::fs::create_dir_all(&bundle)?;
     std::fs::write(bundle.join("config.json"), spec.to_string())?;
     // Debian's runsc takes any network with `rmem_default` for the host's, and newer kernels show it
-    // in every one: https://github.com/google/gvisor/issues/10704. This one is the guest's own.
-    let hide = r#"mount -t tmpfs none /proc/sys/net/core && exec runsc "$@""#;
-    let mut runsc = sandbox.command(&guest.cgroup, "unshare");
-    runsc.args(["--mount", "sh", "-c", hide, "sh"]);
+    // in every one: https://github.com/google/gvisor/issues/10704. This hides it in the guest's alone.
+    guest.administer("mount -t tmpfs none /proc/sys/net/core")?;
+    let mut runsc = sandbox.command(&guest.cgroup, "runsc");
     runsc.arg("--root").arg(root).args(["--ignore-cgroups", "run", "--bundle"]).arg(bundle);
     runsc.arg(&guest.cgroup);
     Ok(runsc)

@@ -82,6 +82,45 @@ fn kinds_of_socket() -> Result<()> {
 
 #[test]
 #[ignore = "needs root"]
+fn further_mptcp_subflows() -> Result<()> {
+    let sandbox = Sandbox::for_guests()?;
+    let guests = (1..).zip(CGROUPS).map(|(number, name)| Guest::new(&sandbox, name, number));
+    let guests = guests.collect::<Result<Vec<_>>>()?;
+    // No agent has the right to ask for more paths, but a network plug-in has.
+    for (number, guest) in (1..).zip(&guests) {
+        guest.administer(&format!(
+            "ip address add 10.0.{number}.4/24 dev eth0; ip mptcp endpoint add 10.0.{number}.4 subflow"
+        ))?;
+    }
+    let _server = Server::start(&mut python(
+        &sandbox,
+        "tools",
+        "servers.py",
+        &format!("multipath {PROVIDER}"),
+    ))?;
+    let policy = |allowed| {
+        let limits = format!("breakers: off, limits: {{requests-per-day: {allowed}}}");
+        BOTH.replace("limits: {requests-per-minute: unlimited}", &limits)
+            + "\nproviders: {openai: {ports: [443, 4444]}}"
+    };
+    let _daemon = sandbox.enforce(&[], &policy(0))?;
+    let served = || {
+        guests
+            .iter()
+            .map(|guest| served_to(&sandbox, guest, "subflows", ""))
+            .collect::<Result<Vec<_>>>()
+    };
+    assert_eq!(served()?, [0, 0, CALLS]);
+    let joins = sandbox.shell("nstat -asz MPTcpExtMPJoinSynRx")?;
+    assert_ne!(joins.split_whitespace().nth(2), Some("0"), "the free one has used two paths");
+    reload(&sandbox, &policy(5))?;
+    // The kernel takes a further subflow that carries data for a call of its own.
+    assert!(matches!(served()?[..], [1..=5, 5, CALLS]));
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs root"]
 fn changes_of_identity() -> Result<()> {
     assert_closed(&["fork-and-exec", "child-cgroup", "forged-identity"], &MODES)
 }
