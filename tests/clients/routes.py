@@ -11,6 +11,7 @@ import ssl
 import struct
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import frames
@@ -214,6 +215,18 @@ def as_a_browser():
         curl_cffi.post(url, data=BODY, headers=headers, impersonate="chrome", verify=False)
 
 
+def over_several_paths():
+    """At once, and with little patience: MPTCP outlives the end of its subflows by a minute."""
+
+    def connect():
+        raw = dial((USUAL[0], 4444), IPPROTO_MPTCP)
+        raw.settimeout(4)
+        return raw
+
+    with ThreadPoolExecutor(CALLS) as threads:
+        list(threads.map(call, [over(connect)] * CALLS))
+
+
 def from_frames(kind, address=USUAL[0]):
     return lambda: call(over(lambda: kind(address).connect()))
 
@@ -248,7 +261,6 @@ ONE_BY_ONE = {
     "second-hello": lambda: curl("--http1.1", "--curves", "X448:X25519"),
     "fast-open": lambda: call(fast_open),
     "mptcp": lambda: call(over(lambda: dial(protocol=IPPROTO_MPTCP))),
-    "subflows": lambda: call(over(lambda: dial((USUAL[0], 4444), IPPROTO_MPTCP))),
     "io-uring": lambda: call(by_io_uring),
     "fork-and-exec": lambda: curl("--http1.1"),
     "child-cgroup": from_a_child_cgroup,
@@ -276,6 +288,7 @@ ALL_AT_ONCE = {
     "encrypted-hello": lambda: subprocess.run(
         [f"{sys.prefix}/bin/ech", "call", f"{ALLOWED}:4443", key, "ech.key"], check=True
     ),
+    "subflows": over_several_paths,
     "multiplexed": lambda: curl("--http2", "--parallel", "--no-progress-meter", calls=CALLS),
 }
 

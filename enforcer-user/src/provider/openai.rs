@@ -45,7 +45,10 @@ impl Format for OpenAi {
     fn order(&self, path: &str, body: &Object) -> Order {
         let deployment = || Some(path.split_once("/deployments/")?.1.split('/').next()?.to_owned());
         let model = body.name("model").or_else(deployment);
+        // A deployment can be called anything, such as `threads`.
         let stores = STORES.iter().any(|store| path.contains(store))
+            && !serves(path)
+            && deployment().is_none()
             && !RUNNERS.iter().any(|key| body.has(key));
         if ends_in(path, &FREE) || stores {
             Order::of(Kind::Free, None)

@@ -363,6 +363,9 @@ fn only_what_runs_no_model_is_free() {
         assert_eq!(kind(path, json!({"data": []})), Kind::Free, "{path}");
     }
     assert_eq!(kind("/v1/conversations/c", json!({"inputs": "Mistral runs this"})), Kind::Unknown);
+    let deployed = |call| format!("/openai/deployments/threads-bot/{call}");
+    assert_eq!(kind(&deployed("chat/completions"), json!({"messages": []})), Kind::Generation);
+    assert_eq!(kind(&deployed("images/generations"), json!({"prompt": ""})), Kind::Unknown);
     assert_eq!(kind("/v1/threads/t/runs", json!({"assistant_id": "a"})), Kind::Unknown);
     assert_eq!(kind("/api/v1/messages", json!({"model": "on OpenRouter"})), Kind::Generation);
     let stated = r#"{"model": "gpt-4o", "usage": {"prompt_tokens": 1000}}"#;
