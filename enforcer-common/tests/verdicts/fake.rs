@@ -1,6 +1,10 @@
 //! Maps, a socket and packets, with no kernel.
 
+use std::collections::BTreeSet;
+use std::sync::Mutex;
+
 use enforcer_common::account::{Account, Counter};
+use enforcer_common::fence::Claim;
 use enforcer_common::flow::{Flow, Verdict};
 use enforcer_common::layout::{Config, Dial, Endpoint, Listing, Origin, Purse};
 use enforcer_common::limit::{Limit, Ring, Shape};
@@ -20,6 +24,8 @@ pub(crate) struct World {
     limits: [Limit; 8],
     rings: [Ring; 8],
     names: Vec<NameRow>,
+    /// What has been learned from DNS.
+    pub(crate) claims: Mutex<BTreeSet<Claim>>,
 }
 
 impl World {
@@ -38,6 +44,7 @@ impl World {
             limits: Default::default(),
             rings: Default::default(),
             names,
+            claims: Mutex::default(),
         };
         world.agent().max_wait.set(Nanos::from_secs(30).0);
         world.agent().tariff.input_price.set(1000);

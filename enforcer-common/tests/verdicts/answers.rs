@@ -1,0 +1,143 @@
+//! The reader of DNS answers, against messages that hickory writes.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use enforcer_common::fence::{Claim, Lists, Range, Reading, Rule, Sighting, Spot};
+use enforcer_common::layout::{AGENTS_LEARNED, Endpoint};
+use enforcer_common::{Fault, Nanos, NetworkId, SocketState};
+use hickory_proto::op::{Message, Query, ResponseCode};
+use hickory_proto::rr::rdata::{CNAME, TXT};
+use hickory_proto::rr::{Name, RData, Record, RecordType};
+use proptest::prelude::*;
+
+use crate::fake::*;
+
+const RESOLVER: [u8; 4] = [192, 0, 2, 53];
+const ALLOWED: [&str; 2] = ["docs.test", "*.wild.test"];
+
+impl Lists for World {
+    fn has_range(&self, range: Range) -> bool {
+        range.start == Endpoint::new(RESOLVER.into(), 53)
+    }
+    fn has_name(&self, asked: &Rule) -> bool {
+        ALLOWED.iter().filter_map(|name| Rule::allowing(AGENT, name)).any(|rule| {
+            let bytes = (rule.bits / 8 - 4) as usize;
+            rule.agent == asked.agent && rule.name.0[..bytes] == asked.name.0[..bytes]
+        })
+    }
+    fn is_bound(&self, claim: &Claim) -> bool {
+        self.claims.lock().unwrap().contains(claim)
+    }
+    fn sighting(&self, _: &Spot) -> Option<Sighting> {
+        None
+    }
+    fn bind(&self, claim: &Claim, _: &Spot, _: Sighting) -> Result<(), Fault> {
+        self.claims.lock().unwrap().insert(*claim);
+        Ok(())
+    }
+    fn note_stray(&self, _: &Spot, _: Nanos) {}
+    fn note_stray_name(&self, _: &Claim, _: Nanos) {}
+}
+
+/// An answer by way of an alias, with a record between the addresses and one more after them.
+fn answer(labels: &[&str], addresses: &[IpAddr]) -> Message {
+    let name = Name::from_labels(labels.iter().map(|label| label.as_bytes())).unwrap();
+    let edge = Name::from_ascii("edge.cdn.test.").unwrap();
+    let mut message = Message::query().into_response();
+    message.add_query(Query::query(name.clone(), RecordType::A));
+    message.add_answer(Record::from_rdata(name, 1, RData::CNAME(CNAME(edge.clone()))));
+    for &address in addresses {
+        message.add_answer(Record::from_rdata(edge.clone(), 1, address.into()));
+        message.add_answer(Record::from_rdata(
+            edge.clone(),
+            1,
+            RData::TXT(TXT::new(vec!["abc".into()])),
+        ));
+    }
+    message.add_additional(Record::from_rdata(edge, 1, IpAddr::from([203, 0, 113, 66]).into()));
+    message
+}
+
+fn learned_in(world: &World, source: [u8; 4], message: &[u8]) -> BTreeSet<(String, IpAddr)> {
+    let mut headers = [0; 28];
+    (headers[0], headers[9], headers[21]) = (0x45, 17, 53);
+    headers[12..16].copy_from_slice(&source);
+    let packet = Packet([&headers, message].concat(), SocketState::Open);
+    world.agent().fence.set(1);
+    let _ = Reading::default().learn(world, &packet, AGENT, NetworkId(1), Nanos::ZERO);
+    let pair = |claim: &Claim| {
+        (
+            claim.rule.name.bytes().map(char::from).collect(),
+            Endpoint::v6(claim.spot.address, 0).address(),
+        )
+    };
+    world.claims.lock().unwrap().iter().map(pair).collect()
+}
+
+fn learned(message: &[u8]) -> BTreeSet<(String, IpAddr)> {
+    learned_in(&World::new(), RESOLVER, message)
+}
+
+#[test]
+fn only_a_resolvers_answer_about_an_allowed_name_counts() {
+    let address = [IpAddr::from([198, 51, 100, 1])];
+    let long = "x".repeat(63);
+    for (labels, expected) in [
+        (&["DOCS", "Test"][..], 1),
+        (&["api", "openai", "com"], 1),
+        (&["a", "b", "wild", "test"], 1),
+        (&[&long, &long, &long, &long[..49], "wild", "test"], 1),
+        (&[&long, &long, &long, &long[..51], "wild", "test"], 0),
+        (&["wild", "test"], 0),
+        (&["notwild", "test"], 0),
+        (&["a", "docs", "test"], 0),
+        (&["evil\0docs", "test"], 0),
+        (&["a.wild", "test"], 0),
+        (&["api.openai", "com"], 0),
+    ] {
+        assert_eq!(
+            learned(&answer(labels, &address).to_vec().unwrap()).len(),
+            expected,
+            "{labels:?}"
+        );
+    }
+    let mut message = answer(&["docs", "test"], &address);
+    assert!(learned_in(&World::new(), [192, 0, 2, 54], &message.to_vec().unwrap()).is_empty());
+    message.metadata.response_code = ResponseCode::ServFail;
+    assert!(learned(&message.to_vec().unwrap()).is_empty());
+}
+
+#[test]
+fn an_agent_learns_no_more_than_its_share() {
+    let (world, addresses) =
+        (World::new(), [1, 2, 1, 3].map(|host| IpAddr::from([198, 51, 100, host])));
+    world.agent().learned.set(AGENTS_LEARNED - 2);
+    let message = answer(&["docs", "test"], &addresses).to_vec().unwrap();
+    assert_eq!(
+        (learned_in(&world, RESOLVER, &message).len(), world.agent().learned.get()),
+        (2, AGENTS_LEARNED)
+    );
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(60))]
+
+    #[test]
+    fn every_address_is_learned_and_a_cut_answer_adds_none(label in "[a-zA-Z0-9_-]{1,63}", addresses in prop::collection::vec(any::<IpAddr>(), 0..6)) {
+        let message = answer(&[&label, "wild", "test"], &addresses).to_vec().unwrap();
+        let name = format!("{}.wild.test", label.to_lowercase());
+        let all: BTreeSet<_> = addresses.iter().map(|address| (name.clone(), address.to_canonical())).collect();
+        prop_assert_eq!(&learned(&message), &all);
+        for end in 0..message.len() {
+            prop_assert!(learned(&message[..end]).is_subset(&all));
+        }
+    }
+
+    #[test]
+    fn a_damaged_answer_binds_no_name_that_is_not_allowed(damage in prop::collection::vec((0..120usize, any::<u8>()), 1..4)) {
+        let mut message = answer(&["a", "wild", "test"], &[IpAddr::from([198, 51, 100, 1]); 3]).to_vec().unwrap();
+        damage.into_iter().for_each(|(at, byte)| message[at] = byte);
+        prop_assert!(learned(&message).iter().all(|(name, _)| name.ends_with(".wild.test")));
+    }
+}
