@@ -29,7 +29,10 @@ pub(crate) fn command<'a>(
     let venv = format!("ENFORCER_TEST_VENV={}", setup::venv(sh).display());
     let enforcer = enforcer.map(|path| format!("ENFORCER_BIN={}", path.display()));
     let path = format!("PATH={}", setup::system_path(sh));
-    Ok(as_root(sh, why, "env")?.args([path, venv]).args(enforcer).arg(program))
+    // The tests wait more than they compute.
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let threads = format!("RUST_TEST_THREADS={}", cores.max(4));
+    Ok(as_root(sh, why, "env")?.args([path, venv, threads]).args(enforcer).arg(program))
 }
 
 pub(crate) fn test(

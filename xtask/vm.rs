@@ -25,13 +25,14 @@ const MODULES: [&str; 10] = [
 ];
 
 /// Between them these take every hook, every loop and each kind of limit.
-const SMOKE: [&str; 7] = [
+const SMOKE: [&str; 8] = [
     "ipv4_ipv6_and_mapped",
     "team_org_and_provider",
     "a_hello_is_read",
     "a_listed_address",
     "pause_ends_a_call",
-    "an_agent_in_its_own_network",
+    "other_programs_on_the_interface",
+    "run_takes_an_allowlist",
     "providers_are_metered_over",
 ];
 

@@ -4,11 +4,11 @@
 //! Their sender has TCP in its own hands, so nothing here takes a frame's word for what came before.
 
 use crate::account::Cause;
-use crate::fence::{self, DNS_PORT, Lists, Passage};
+use crate::fence::{self, DNS_PORT, Lists, Passage, Stream};
 use crate::flow::{self, Connect, Destination, Flow, Verdict};
 use crate::host::account;
 use crate::layout::{AGENTS_CONDUITS, Endpoint};
-use crate::packet::{Segment, TCP, Transport, UDP, read};
+use crate::packet::{Segment, TCP, Transport, read};
 use crate::{AccountId, CgroupId, Fault, Maps, Nanos, NetworkId, Seq, SocketState, Wire, Word};
 
 /// How long a silent connection stays known: one that is over, one to a provider that the agent has
@@ -16,9 +16,6 @@ use crate::{AccountId, CgroupId, Fault, Maps, Nanos, NetworkId, Seq, SocketState
 const WHEN_OVER: Nanos = Nanos::from_secs(10);
 const WHEN_CLOSED: Nanos = Nanos::from_secs(900);
 const WHEN_OPEN: Nanos = Nanos::from_secs(6 * 3600);
-
-/// Stands for whoever has sent a SYN to the agent.
-const CALLER: AccountId = AccountId(u32::MAX);
 
 /// One guarded interface.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,11 +27,15 @@ pub struct Post {
     pub is_own: u16,
     /// Non-zero if the agent has no cgroup, so that no hook has seen its sockets either.
     pub has_no_hooks: u16,
+    /// XDP on a veth pair strips each frame of its socket. Where there is such a program, this is
+    /// the id of the namespace to look for the socket in. Elsewhere it is negative.
+    pub behind_xdp: i32,
+    pub spare: u32,
 }
 
 impl Post {
     pub fn new(agent: AccountId, is_own: bool) -> Self {
-        Self { agent, is_own: is_own.into(), has_no_hooks: 0 }
+        Self { agent, is_own: is_own.into(), has_no_hooks: 0, behind_xdp: -1, spare: 0 }
     }
 
     #[inline(always)]
@@ -94,12 +95,17 @@ pub trait Conduits: Lists {
     /// Each returns whether it was this call that did it.
     fn open_conduit(&self, tuple: &Tuple) -> bool;
     fn close_conduit(&self, tuple: &Tuple) -> bool;
-    /// Notes a SYN to the agent, or a query from it, so that the reply is known for one.
-    fn expect_reply(&self, tuple: &Tuple, agent: AccountId);
-    /// Nobody, if none was noted.
-    fn expected_by(&self, tuple: &Tuple) -> AccountId;
+    /// Notes a SYN to the agent, so that its reply is known for a server's.
+    fn note_knock(&self, tuple: &Tuple);
+    fn has_knocked(&self, tuple: &Tuple) -> bool;
     /// Runs [`fence::Reading::learn`] on memory of its own.
-    fn learn(&self, wire: &impl Wire, agent: AccountId, network: NetworkId, now: Nanos);
+    fn learn(
+        &self,
+        wire: &impl Wire,
+        asker: (AccountId, NetworkId),
+        stream: Option<&mut Stream>,
+        now: Nanos,
+    );
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -110,31 +116,69 @@ pub enum Ruling {
     Reset,
 }
 
-/// An IP packet on a guarded interface. Of `W`, only its bytes and its sender's cgroups are used.
-pub struct Frame<W> {
-    pub wire: W,
+/// What the guard knows of an IP packet.
+#[derive(Debug, Default)]
+#[repr(C)]
+pub struct Headers {
     pub tuple: Tuple,
     pub segment: Segment,
     /// Where TCP's header starts.
     pub offset: u32,
-    agent: AccountId,
     protocol: u8,
     is_whole: bool,
     state: SocketState,
 }
 
-impl<W: Wire> Frame<W> {
+impl Headers {
+    #[inline(always)]
+    fn read(&mut self, wire: &impl Link, is_leaving: bool) -> Result<(), Fault> {
+        let transport = Transport::find(wire)?;
+        let ends = [transport.source(wire)?, transport.destination(wire)?];
+        [self.tuple.local, self.tuple.peer] = if is_leaving { ends } else { [ends[1], ends[0]] };
+        let fragment = u16::from_be_bytes(read(wire, 6)?) & 0x3fff;
+        (self.protocol, self.offset) = (transport.protocol, transport.offset);
+        self.is_whole = !transport.is_v4 | (fragment == 0);
+        wire.blur(self);
+        if self.is_segment() {
+            self.segment = Segment::parse(wire)?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn is_segment(&self) -> bool {
+        (self.protocol == TCP) & self.is_whole
+    }
+}
+
+/// A packet on an interface. Of [`Wire`], only its bytes and its sender's cgroups are used.
+pub trait Link: Wire {
+    /// Changes nothing, but the verifier forgets what it knew of them. It then checks what follows
+    /// once, and not again for each way that led here.
+    fn blur(&self, headers: &mut Headers);
+    /// Whether the network namespace of that id has a TCP socket with this very connection.
+    fn has_socket_in(&self, namespace: i32, tuple: &Tuple) -> bool;
+}
+
+/// An IP packet on a guarded interface.
+pub struct Frame<W> {
+    pub wire: W,
+    pub headers: Headers,
+    agent: AccountId,
+    behind_xdp: i32,
+}
+
+impl<W: Link> Frame<W> {
     #[inline(always)]
     pub fn new(wire: W, interface: u32, post: Post) -> Self {
         Self {
             wire,
-            tuple: Tuple { interface, ..Tuple::default() },
-            segment: Segment::default(),
-            offset: 0,
+            headers: Headers {
+                tuple: Tuple { interface, ..Tuple::default() },
+                ..Headers::default()
+            },
             agent: post.agent,
-            protocol: 0,
-            is_whole: false,
-            state: SocketState::Open,
+            behind_xdp: post.behind_xdp,
         }
     }
 
@@ -146,28 +190,31 @@ impl<W: Wire> Frame<W> {
         is_seen: bool,
         clock: impl Fn() -> Nanos,
     ) -> Result<Ruling, Fault> {
-        if let Err(fault) = self.parse(true) {
-            return if is_seen { Ok(Ruling::Pass) } else { Err(fault) };
+        if self.headers.read(&self.wire, true).is_err() {
+            return if is_seen { Ok(Ruling::Pass) } else { Err(Fault::BadHeader) };
         }
+        self.wire.blur(&mut self.headers);
         // A socket may carry on what a frame began, so a known connection is judged whoever sends.
-        let is_known = self.is_segment() && maps.conduit(&self.tuple).is_some();
+        let is_known = self.headers.is_segment() && maps.conduit(&self.headers.tuple).is_some();
         if !is_known {
-            if is_seen {
+            if is_seen || self.had_a_socket() {
                 return Ok(Ruling::Pass);
             }
             self.agent = self.wire.agent().unwrap_or(self.agent);
-            if !self.is_segment() {
+            if !self.headers.is_segment() {
                 return self.leave_as_datagram(maps, clock());
             } else if let Some(ruling) = self.open(maps, &clock)? {
                 return Ok(ruling);
             }
         }
-        let conduit = maps.conduit(&self.tuple).ok_or(Fault::MissingEntry)?;
+        self.wire.blur(&mut self.headers);
+        let conduit = maps.conduit(&self.headers.tuple).ok_or(Fault::MissingEntry)?;
         if !flow::lock(maps, &conduit.sending) {
             return Ok(Ruling::Drop);
         }
         let verdict = conduit.send(maps, self, clock());
         conduit.sending.sub(1);
+        self.wire.blur(&mut self.headers);
         self.carry_out(maps, conduit, verdict?)
     }
 
@@ -178,59 +225,48 @@ impl<W: Wire> Frame<W> {
         maps: &impl Conduits,
         clock: impl Fn() -> Nanos,
     ) -> Result<Ruling, Fault> {
-        if self.parse(false).is_err() {
+        if self.headers.read(&self.wire, false).is_err() {
             return Ok(Ruling::Pass);
         }
-        let conduit = maps.conduit(&self.tuple).filter(|_| self.is_segment());
-        if self.tuple.peer.port() == DNS_PORT {
-            let agent = maps.expected_by(&self.tuple);
-            maps.learn(self, agent, NetworkId::behind(self.tuple.interface), clock());
+        self.wire.blur(&mut self.headers);
+        let mut conduit = maps.conduit(&self.headers.tuple).filter(|_| self.headers.is_segment());
+        if (self.headers.tuple.peer.port() == DNS_PORT) & self.headers.is_whole {
+            let asker = (self.agent, NetworkId::behind(self.headers.tuple.interface));
+            let client = conduit.as_mut().filter(|conduit| !conduit.is_accepted);
+            maps.learn(self, asker, client.map(|conduit| &mut conduit.passage.answers), clock());
         }
-        if self.is_segment() && self.segment.syn && !self.segment.has(Segment::ACK) {
+        if self.headers.is_segment()
+            && self.headers.segment.syn
+            && !self.headers.segment.has(Segment::ACK)
+        {
             // The agent must not become a server by having the host bounce a forged SYN back.
-            let Tuple { interface, local, peer } = self.tuple;
+            let Tuple { interface, local, peer } = self.headers.tuple;
             if maps.conduit(&Tuple { interface, local: peer, peer: local }).is_none() {
-                maps.expect_reply(&self.tuple, CALLER);
+                maps.note_knock(&self.headers.tuple);
             }
             return Ok(Ruling::Pass);
         }
+        self.wire.blur(&mut self.headers);
         let Some(conduit) = conduit else {
             return Ok(Ruling::Pass);
         };
         let verdict = conduit.receive(maps, self, clock())?;
+        self.wire.blur(&mut self.headers);
         self.carry_out(maps, conduit, verdict)
     }
 
     #[inline(always)]
-    fn parse(&mut self, is_leaving: bool) -> Result<(), Fault> {
-        let transport = Transport::find(&self.wire)?;
-        let ends = [transport.source(&self.wire)?, transport.destination(&self.wire)?];
-        [self.tuple.local, self.tuple.peer] = if is_leaving { ends } else { [ends[1], ends[0]] };
-        let fragment = u16::from_be_bytes(read(&self.wire, 6)?) & 0x3fff;
-        (self.protocol, self.offset) = (transport.protocol, transport.offset);
-        self.is_whole = !transport.is_v4 | (fragment == 0);
-        if self.is_segment() {
-            self.segment = Segment::parse(&self.wire)?;
-        }
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn is_segment(&self) -> bool {
-        (self.protocol == TCP) & self.is_whole
+    fn had_a_socket(&self) -> bool {
+        self.behind_xdp >= 0
+            && self.headers.is_segment()
+            && self.wire.has_socket_in(self.behind_xdp, &self.headers.tuple)
     }
 
     #[inline(always)]
     fn leave_as_datagram(&self, maps: &impl Conduits, now: Nanos) -> Result<Ruling, Fault> {
-        if fence::datagram(maps, self, self.agent, false, || now)? != Verdict::Pass
-            || flow::datagram(maps, self, || now)? != Verdict::Pass
-        {
-            return Ok(Ruling::Drop);
-        }
-        if self.protocol == UDP && self.tuple.peer.port() == DNS_PORT {
-            maps.expect_reply(&self.tuple, self.agent);
-        }
-        Ok(Ruling::Pass)
+        let passes = fence::datagram(maps, self, self.agent, false, || now)? == Verdict::Pass
+            && flow::datagram(maps, self, || now)? == Verdict::Pass;
+        Ok(if passes { Ruling::Pass } else { Ruling::Drop })
     }
 
     /// Starts to follow the connection, or else says what becomes of the frame.
@@ -242,13 +278,13 @@ impl<W: Wire> Frame<W> {
     ) -> Result<Option<Ruling>, Fault> {
         let agent = account(maps, self.agent)?;
         // The kernel's own resets and last acknowledgements have no socket either.
-        if self.segment.len == 0 && !self.segment.syn {
+        if self.headers.segment.len == 0 && !self.headers.segment.syn {
             let passes = agent.fence.get() == 0
                 || !agent.is_enforced()
                 || self.wire.cgroup() == CgroupId::default();
             return Ok(Some(if passes { Ruling::Pass } else { Ruling::Drop }));
         }
-        if agent.conduits.get() < AGENTS_CONDUITS && maps.open_conduit(&self.tuple) {
+        if agent.conduits.get() < AGENTS_CONDUITS && maps.open_conduit(&self.headers.tuple) {
             agent.conduits.add(1);
             return Ok(None);
         }
@@ -266,16 +302,17 @@ impl<W: Wire> Frame<W> {
         let is_last_word = (verdict == Verdict::Pass)
             & conduit.has_closed
             & conduit.peer_has_closed
-            & !self.segment.has(Segment::FIN);
+            & !self.headers.segment.has(Segment::FIN);
         // A refused connection that has carried anything stays known, in case a reset is lost.
-        let never_opened = (verdict == Verdict::Refuse) & self.segment.syn & !conduit.is_answered;
-        if (is_last_word | never_opened) && maps.close_conduit(&self.tuple) {
+        let never_opened =
+            (verdict == Verdict::Refuse) & self.headers.segment.syn & !conduit.is_answered;
+        if (is_last_word | never_opened) && maps.close_conduit(&self.headers.tuple) {
             let count = &account(maps, self.agent)?.conduits;
             count.sub((count.get() != 0).into());
         }
         Ok(match verdict {
             Verdict::Pass => Ruling::Pass,
-            Verdict::Refuse if !self.segment.has(Segment::RST) => Ruling::Reset,
+            Verdict::Refuse if !self.headers.segment.has(Segment::RST) => Ruling::Reset,
             Verdict::Hold | Verdict::Refuse => Ruling::Drop,
         })
     }
@@ -283,19 +320,18 @@ impl<W: Wire> Frame<W> {
 
 impl Conduit {
     #[inline(always)]
-    fn send<W: Wire>(
+    fn send<W: Link>(
         &mut self,
         maps: &impl Conduits,
         frame: &mut Frame<W>,
         now: Nanos,
     ) -> Result<Verdict, Fault> {
-        let segment = frame.segment;
+        let segment = frame.headers.segment;
         if self.summary.agent == AccountId::NONE {
             self.summary.agent = frame.agent;
-            self.is_accepted = segment.syn
-                && segment.has(Segment::ACK)
-                && maps.expected_by(&frame.tuple) == CALLER;
-            self.passage.network = NetworkId::behind(frame.tuple.interface);
+            self.is_accepted =
+                segment.syn && segment.has(Segment::ACK) && maps.has_knocked(&frame.headers.tuple);
+            self.passage.network = NetworkId::behind(frame.headers.tuple.interface);
             self.flow.mark_as_forwarded();
         }
         self.is_accepted &= !segment.syn | segment.has(Segment::ACK);
@@ -306,20 +342,18 @@ impl Conduit {
         }
         self.has_closed |= segment.has(Segment::FIN | Segment::RST);
         self.note(frame, now);
-        if frame.tuple.local.port() == DNS_PORT
+        if frame.headers.tuple.local.port() == DNS_PORT
             && fence::forgery(maps, frame.agent, || now)? != Verdict::Pass
         {
             return Ok(Verdict::Refuse);
         } else if self.is_accepted {
             return Ok(Verdict::Pass);
         }
-        if frame.tuple.peer.port() == DNS_PORT {
-            maps.expect_reply(&frame.tuple, frame.agent);
-        }
         if segment.len != 0 && (!self.is_answered || self.flow.repeats_the_greeting(&segment)) {
             self.flow.doubt_the_name();
         }
 
+        frame.wire.blur(&mut frame.headers);
         let fenced = self.passage.egress(maps, frame, frame.agent, &mut self.flow, || now)?;
         if fenced != Verdict::Pass {
             // The SYN is new again when it comes again.
@@ -327,22 +361,23 @@ impl Conduit {
             return Ok(fenced);
         }
         if is_new {
-            let destination = Destination::of(maps, frame.tuple.peer);
+            let destination = Destination::of(maps, frame.headers.tuple.peer);
             if self.flow.dial(maps, frame.agent, destination, now)? == Connect::Refuse {
                 return Ok(Verdict::Refuse);
             }
         }
+        frame.wire.blur(&mut frame.headers);
         self.flow.egress(maps, frame, || now)
     }
 
     #[inline(always)]
-    fn receive<W: Wire>(
+    fn receive<W: Link>(
         &mut self,
         maps: &impl Conduits,
         frame: &mut Frame<W>,
         now: Nanos,
     ) -> Result<Verdict, Fault> {
-        let segment = frame.segment;
+        let segment = frame.headers.segment;
         self.is_answered |= segment.syn & (segment.ack == self.first);
         self.peer_has_closed |= segment.has(Segment::FIN | Segment::RST);
         self.has_closed |= segment.has(Segment::RST);
@@ -360,7 +395,7 @@ impl Conduit {
         };
         self.summary.expires_at = now + kept;
         frame.agent = self.summary.agent;
-        frame.state = if frame.segment.syn {
+        frame.headers.state = if frame.headers.segment.syn {
             SocketState::Connecting
         } else if self.has_closed | self.peer_has_closed {
             SocketState::Closed
@@ -373,17 +408,17 @@ impl Conduit {
 impl<W: Wire> Wire for Frame<W> {
     #[inline(always)]
     fn peer(&self) -> Endpoint {
-        self.tuple.peer
+        self.headers.tuple.peer
     }
 
     #[inline(always)]
     fn local(&self) -> Endpoint {
-        self.tuple.local
+        self.headers.tuple.local
     }
 
     #[inline(always)]
     fn state(&self) -> SocketState {
-        self.state
+        self.headers.state
     }
 
     #[inline(always)]

@@ -72,10 +72,10 @@ pub trait Wire {
         false
     }
 
-    /// Whether a socket of the same cgroup listens at this loopback address.
+    /// Whose socket listens at this loopback address, if an agent's does.
     #[inline(always)]
-    fn has_own_listener(&self, _: Endpoint) -> bool {
-        false
+    fn agent_listening_at(&self, _: Endpoint) -> AccountId {
+        AccountId::NONE
     }
 }
 
@@ -96,10 +96,12 @@ pub enum Listener {
 }
 
 /// The TCP states that matter to a verdict.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(u8)]
 pub enum SocketState {
     Listening,
     Connecting,
+    #[default]
     Open,
     /// One side or both have closed.
     Closed,

@@ -60,7 +60,7 @@ const _: () = {
     assert!(size_of::<Range>() == 24);
     assert!(size_of::<Sighting>() == 16);
     assert!(size_of::<Passage>() == 448);
-    assert!(size_of::<Post>() == 8);
+    assert!(size_of::<Post>() == 16);
     assert!(size_of::<Tuple>() == 44);
     assert!(size_of::<Conduit>() == 1216);
 };
@@ -209,6 +209,17 @@ impl Listing {
     /// An address that the policy declares to be the provider's alone.
     pub fn exclusive(provider: AccountId) -> Self {
         Self { provider, exclusive: 1 }
+    }
+
+    /// The same for a tool. A provider's name still goes before it, or calls to that provider would
+    /// escape their agent's own limits.
+    pub fn of_a_tool(provider: AccountId) -> Self {
+        Self { provider, exclusive: 2 }
+    }
+
+    #[inline(always)]
+    pub(crate) fn goes_before_names(self) -> bool {
+        self.exclusive == 1
     }
 
     /// An address that the provider's name resolves to, and that other sites may share.

@@ -9,7 +9,7 @@ use aya_ebpf::helpers::generated::bpf_get_netns_cookie;
 use aya_ebpf::macros::{btf_map, cgroup_skb, cgroup_sock, cgroup_sock_addr};
 use aya_ebpf::programs::{SkBuffContext, SockAddrContext, SockContext};
 use enforcer_common::fence::{
-    self, Claim, DNS_PORT, HostName, Lists, Passage, Range, Reading, Rule, Sighting, Spot,
+    self, Claim, DNS_PORT, HostName, Lists, Passage, Range, Reading, Rule, Sighting, Spot, Stream,
 };
 use enforcer_common::flow::{Connect, Verdict};
 use enforcer_common::layout::{MAX_LEARNED, MAX_RULES, MAX_STRAYS};
@@ -77,7 +77,7 @@ fn enforcer_dns(ctx: SkBuffContext) -> i32 {
         && let Some(passage) = packet.passage(false).filter(|p| p.network != NetworkId::default())
         && let Ok(agent) = passage.agent(&Kernel, &packet)
     {
-        learn(&packet, agent, passage.network, now());
+        learn(&packet, (agent, passage.network), Some(&mut passage.answers), now());
     }
     KEEP
 }
@@ -111,11 +111,16 @@ fn judge_egress(packet: &Packet) -> Result<Verdict, Fault> {
 }
 
 #[inline(always)]
-pub(crate) fn learn(wire: &impl Wire, agent: AccountId, network: NetworkId, now: Nanos) {
+pub(crate) fn learn(
+    wire: &impl Wire,
+    asker: (AccountId, NetworkId),
+    stream: Option<&mut Stream>,
+    now: Nanos,
+) {
     // SAFETY: packets arrive with soft interrupts off, so no other hook is using this CPU's.
     if let Some(reading) = READING.get_ptr_mut(0).map(|reading| unsafe { &mut *reading }) {
         // An answer that is cut short is the client's to complain of.
-        let _ = reading.learn(&Kernel, wire, agent, network, now);
+        let _ = reading.learn(&Kernel, wire, asker, stream, now);
     }
 }
 

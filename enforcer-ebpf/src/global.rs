@@ -1,12 +1,13 @@
 //! Global functions. The verifier checks each of them once, and not again for every path that leads
-//! to it, which is most of the time that a daemon takes to start. They take and return only numbers
-//! and the hook's context.
+//! to it, which is most of the time that a daemon takes to start. They take only numbers,
+//! plain structs and the hook's context.
 
 use aya_ebpf::bindings::__sk_buff;
 use aya_ebpf::helpers::generated::{
     bpf_get_current_ancestor_cgroup_id, bpf_skb_ancestor_cgroup_id,
 };
 use aya_log_ebpf::debug;
+use enforcer_common::guard::Headers;
 use enforcer_common::{AccountId, CgroupId, Fault, owner};
 
 use crate::maps::Kernel;
@@ -37,13 +38,21 @@ pub(crate) extern "C" fn report(fault: u32) -> u32 {
     0
 }
 
+/// The verifier takes a global function to have written whatever it is pointed to.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub(crate) extern "C" fn blur(headers: *mut Headers) -> u32 {
+    core::hint::black_box(headers);
+    0
+}
+
 #[inline(always)]
 pub(crate) fn some_agent(id: u32) -> Option<AccountId> {
     (id != 0).then_some(AccountId(id))
 }
 
 #[inline(always)]
-fn named(ancestor: impl Fn(i32) -> u64) -> u32 {
+pub(crate) fn named(ancestor: impl Fn(i32) -> u64) -> u32 {
     let ancestor = |level| Some(ancestor(level as i32)).filter(|&id| id != 0).map(CgroupId);
     owner::named(&Kernel, ancestor).unwrap_or_default().0
 }

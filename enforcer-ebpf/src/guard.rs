@@ -1,11 +1,12 @@
 //! The hooks and maps on the host's end of an agent's interface. What the agent sends arrives there.
 
-use aya_ebpf::bindings::{__sk_buff, BPF_NOEXIST, xdp_action};
+use aya_ebpf::bindings::{__sk_buff, BPF_NOEXIST, BPF_TCP_LISTEN, xdp_action};
 use aya_ebpf::btf_maps::{Array, HashMap, LruHashMap};
-use aya_ebpf::helpers::generated::bpf_skb_cgroup_id;
+use aya_ebpf::helpers::generated::{bpf_sk_release, bpf_skb_cgroup_id, bpf_skc_lookup_tcp};
 use aya_ebpf::macros::{btf_map, classifier, xdp};
 use aya_ebpf::programs::{TcContext, XdpContext};
-use enforcer_common::guard::{Conduit, Conduits, Frame, Post, Ruling, Tuple};
+use enforcer_common::fence::Stream;
+use enforcer_common::guard::{Conduit, Conduits, Frame, Headers, Link, Post, Ruling, Tuple};
 use enforcer_common::layout::{Endpoint, MAX_CONDUITS, MAX_POSTS};
 use enforcer_common::{AccountId, CgroupId, Nanos, NetworkId, SocketState, Wire};
 
@@ -29,9 +30,9 @@ static CONDUITS: HashMap<Tuple, Conduit, MAX_CONDUITS, NO_PREALLOC> = HashMap::n
 /// Never written: a new conduit is too large for the stack, so it is copied from here.
 #[btf_map]
 static BLANK: Array<Conduit, 1> = Array::new();
-/// A reply comes within a round trip, long before this many others could push its entry out.
+/// A server answers a SYN at once, long before this many others could push its entry out.
 #[btf_map]
-static EXPECTED: LruHashMap<Tuple, AccountId, 16_384> = LruHashMap::new();
+static KNOCKS: LruHashMap<Tuple, u32, 16_384> = LruHashMap::new();
 
 // Inlined, since each call costs 32 bytes of a stack that is nearly full.
 #[classifier]
@@ -46,7 +47,7 @@ fn enforcer_to(ctx: TcContext) -> i32 {
     guard(ctx.skb.skb, false)
 }
 
-/// It asks the maps too, so that `resume` works with no daemon to take it off.
+/// It asks the maps too, so that it never drops what the guard would not.
 #[xdp(frags)]
 fn enforcer_cut(ctx: XdpContext) -> u32 {
     let is_isolated =
@@ -155,6 +156,18 @@ impl Wire for Bytes {
     }
 }
 
+impl Link for Bytes {
+    #[inline(always)]
+    fn blur(&self, headers: &mut Headers) {
+        global::blur(headers);
+    }
+
+    #[inline(always)]
+    fn has_socket_in(&self, namespace: i32, tuple: &Tuple) -> bool {
+        find_socket(self.skb, namespace, tuple)
+    }
+}
+
 impl Conduits for Kernel {
     #[inline(always)]
     fn conduit(&self, tuple: &Tuple) -> Option<&mut Conduit> {
@@ -174,18 +187,60 @@ impl Conduits for Kernel {
     }
 
     #[inline(always)]
-    fn expect_reply(&self, tuple: &Tuple, agent: AccountId) {
-        let _ = EXPECTED.insert(tuple, agent, 0);
+    fn note_knock(&self, tuple: &Tuple) {
+        let _ = KNOCKS.insert(tuple, 1, 0);
     }
 
     #[inline(always)]
-    fn expected_by(&self, tuple: &Tuple) -> AccountId {
-        // SAFETY: as in `post`.
-        unsafe { EXPECTED.get(tuple).copied().unwrap_or_default() }
+    fn has_knocked(&self, tuple: &Tuple) -> bool {
+        KNOCKS.get_ptr(tuple).is_some()
     }
 
     #[inline(always)]
-    fn learn(&self, wire: &impl Wire, agent: AccountId, network: NetworkId, now: Nanos) {
-        fence::learn(wire, agent, network, now);
+    fn learn(
+        &self,
+        wire: &impl Wire,
+        asker: (AccountId, NetworkId),
+        stream: Option<&mut Stream>,
+        now: Nanos,
+    ) {
+        fence::learn(wire, asker, stream, now);
     }
+}
+
+/// Out of line, so that its stack does not add to that of the verdict.
+#[inline(never)]
+fn find_socket(skb: *mut __sk_buff, namespace: i32, tuple: &Tuple) -> bool {
+    let ([a, b, c, d], [e, f, g, h]) = (tuple.peer.words(), tuple.local.words());
+    let ports = (u32::from(tuple.peer.port()) << 16 | u32::from(tuple.local.port())).to_be();
+    // A `bpf_sock_tuple`, as for a segment that arrives at the socket.
+    let (mut v4, mut v6, namespace) =
+        ([d, h, ports], [a, b, c, d, e, f, g, h, ports], namespace as u64);
+    // SAFETY: the helper reads the size that it is given.
+    let socket = unsafe {
+        if tuple.peer.is_v4() {
+            bpf_skc_lookup_tcp(
+                skb.cast(),
+                v4.as_mut_ptr().cast(),
+                size_of_val(&v4) as u32,
+                namespace,
+                0,
+            )
+        } else {
+            bpf_skc_lookup_tcp(
+                skb.cast(),
+                v6.as_mut_ptr().cast(),
+                size_of_val(&v6) as u32,
+                namespace,
+                0,
+            )
+        }
+    };
+    if socket.is_null() {
+        return false;
+    }
+    let state = field!(socket, state);
+    // SAFETY: the lookup took a reference, and the socket is not used again.
+    unsafe { bpf_sk_release(socket.cast()) };
+    state != BPF_TCP_LISTEN
 }

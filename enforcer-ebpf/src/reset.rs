@@ -27,12 +27,12 @@ pub(crate) fn both_ends(
     frame: &Frame<Bytes>,
     is_leaving: bool,
 ) -> Option<i32> {
-    let (tuple, segment) = (&frame.tuple, &frame.segment);
+    let (tuple, segment) = (&frame.headers.tuple, &frame.headers.segment);
     let (sender, receiver) =
         if is_leaving { (&tuple.local, &tuple.peer) } else { (&tuple.peer, &tuple.local) };
     let (onward, back) = if is_leaving { (BPF_F_INGRESS, 0) } else { (0, BPF_F_INGRESS) };
     let [version] = load(skb, ETHERNET)?;
-    let packet = Reset { skb, is_v4: version >> 4 == 4, tcp: ETHERNET + frame.offset };
+    let packet = Reset { skb, is_v4: version >> 4 == 4, tcp: ETHERNET + frame.headers.offset };
     packet.shorten()?;
     // The other end has never heard of a connection whose SYN is refused.
     if !segment.syn {

@@ -8,8 +8,9 @@ use aya_ebpf::bindings::{
     BPF_TCP_LISTEN, BPF_TCP_SYN_SENT, bpf_sock, bpf_sock_addr,
 };
 use aya_ebpf::helpers::generated::{
-    bpf_get_current_cgroup_id, bpf_get_netns_cookie, bpf_get_socket_cookie, bpf_sk_cgroup_id,
-    bpf_sk_fullsock, bpf_sk_lookup_tcp, bpf_sk_release, bpf_skb_cgroup_id, bpf_skb_load_bytes,
+    bpf_get_current_cgroup_id, bpf_get_netns_cookie, bpf_get_socket_cookie,
+    bpf_sk_ancestor_cgroup_id, bpf_sk_fullsock, bpf_sk_lookup_tcp, bpf_sk_release,
+    bpf_skb_cgroup_id, bpf_skb_load_bytes,
 };
 use aya_ebpf::programs::{SkBuffContext, SockAddrContext};
 use enforcer_common::fence::Passage;
@@ -340,11 +341,12 @@ impl Wire for Packet {
     }
 
     #[inline(always)]
-    fn has_own_listener(&self, address: Endpoint) -> bool {
-        // SAFETY: the socket is held while it is looked at.
-        let cgroup_of =
-            |socket: *mut bpf_sock| CgroupId(unsafe { bpf_sk_cgroup_id(socket.cast()) });
-        at_listener(self.skb.cast(), address, cgroup_of) == Some(self.cgroup())
+    fn agent_listening_at(&self, address: Endpoint) -> AccountId {
+        let agent_of = |socket: *mut bpf_sock| {
+            // SAFETY: the socket is held while it is looked at, and the helper takes any level.
+            global::named(|level| unsafe { bpf_sk_ancestor_cgroup_id(socket.cast(), level) })
+        };
+        AccountId(at_listener(self.skb.cast(), address, agent_of).unwrap_or(0))
     }
 }
 

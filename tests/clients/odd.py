@@ -1,6 +1,8 @@
 """Traffic that no HTTP library makes. Prints one word for how it went."""
 
 import contextlib
+import ctypes
+import os
 import resource
 import select
 import socket
@@ -114,6 +116,14 @@ def echo(address, port):
     with socket.create_connection((address, int(port)), 60) as connection:
         connection.sendall(b"*1\r\n")
         return connection.recv(8).decode()
+
+
+def list_maps():
+    """Asks bpf(2) for the id of the first map, which is how a map is found without its pin."""
+    number, next_map = {"x86_64": 321, "aarch64": 280}[os.uname().machine], 12
+    if ctypes.CDLL(None, use_errno=True).syscall(number, next_map, (ctypes.c_uint32 * 3)(), 12):
+        raise OSError(ctypes.get_errno(), "bpf")
+    return "listed"
 
 
 def lookups(domain, count):

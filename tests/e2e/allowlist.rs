@@ -35,6 +35,7 @@ fn only_what_is_listed_is_reached() -> Result<()> {
     sandbox.resolve("neighbour.example.com", &["203.0.113.2"]);
     let (_daemon, guests) =
         start(&sandbox, "allow: [docs.example.com, '*.wild.test', 203.0.113.128/25]")?;
+    let free = Guest::new(&sandbox, "free", 3)?;
     for guest in &guests {
         for (name, arguments, expected) in [
             ("api.openai.com", "", OK),
@@ -51,6 +52,9 @@ fn only_what_is_listed_is_reached() -> Result<()> {
             (DOCS, "--address 203.0.113.4", ABORTED),
             ("api.openai.com", "--address 203.0.113.2", ABORTED),
         ] {
+            if expected != OK && guest.cgroup == MODES[0] {
+                assert_eq!(visit(&free, name, arguments)?, [OK], "with no enforcer");
+            }
             let before = sandbox.provider.tally(name).requests;
             let case = format!("{}: {name} {arguments}", guest.cgroup);
             assert_eq!(visit(guest, name, arguments)?, [expected], "{case}");
@@ -285,6 +289,10 @@ with connect('wss://{DOCS}/v1/responses') as socket:
         (tally.requests, tally.http2_requests, &stats["requests"]["admitted"]),
         (3, 2, &json!(0))
     );
+
+    sandbox.resolve("mtls.api.openai.com", &[PROVIDER]);
+    reload(&sandbox, &policy("allow: docs.example.com"))?;
+    assert_eq!(visit(&guest, "mtls.api.openai.com", "")?, [ABORTED], "its TLS could hide anything");
     Ok(())
 }
 

@@ -194,11 +194,12 @@ fn isolation_drops_every_frame_until_resume_with_or_without_a_daemon() -> Result
     drop(daemon);
     assert!(!is_connected(&sandbox, &b)?);
     order("resume b")?;
+    assert!(!has_xdp(&sandbox, &b)?);
     assert_contains(&order("pause --isolate a")?, "Every frame on host1 is dropped, by TC");
     assert!(!is_connected(&sandbox, &a)? && is_connected(&sandbox, &b)?);
 
     order("detach")?;
-    assert!(is_connected(&sandbox, &a)? && !has_xdp(&sandbox, &b)?);
+    assert!(is_connected(&sandbox, &a)?);
     let _daemon = sandbox.start_daemon()?;
     assert!(!is_connected(&sandbox, &a)?, "the ledger remembers it");
     Ok(())
@@ -261,10 +262,11 @@ fn other_programs_on_the_interface_keep_working() -> Result<()> {
     let filters =
         || sandbox.shell("tc filter show dev host1 ingress; tc filter show dev host1 egress");
     let (before, server) = (filters()?, std::net::UdpSocket::bind("203.0.113.7:7")?);
-    let policy = "agents: {a: {cgroup: ~/a, breakers: off, limits: {requests-per-day: 10}}}";
+    let policy = "agents: {a: {cgroup: ~/a, breakers: off, limits: {requests-per-day: 18}}}";
     drop(sandbox.enforce(&[], policy)?);
     assert_eq!(served_to(&sandbox, &guest, "frames", "")?, 8, "with no daemon");
     let _daemon = sandbox.start_daemon()?;
+    assert_eq!(served_to(&sandbox, &guest, "usual", "")?, 8, "XDP strips a frame of its socket");
     assert_eq!(served_to(&sandbox, &guest, "frames", "")?, 2, "and charged once after a restart");
 
     run(&mut python_in(&guest, "odd.py", "udp 203.0.113.7 7"))?;

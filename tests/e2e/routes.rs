@@ -17,8 +17,8 @@ fn served(sandbox: &Sandbox, agent: &str, route: &str, more: &str) -> Result<u64
     Ok(sandbox.provider.tally(agent).requests - before)
 }
 
-/// An agent that is allowed nothing gets nothing. One that is allowed five gets five, by the route or,
-/// where that is refused outright, by the usual one afterwards.
+/// An agent that is allowed nothing gets nothing. One that is allowed five gets five, with and without
+/// an allowlist: by the route or, where that is refused outright, by the usual one afterwards.
 fn assert_closed(routes: &[&str], modes: &[&str]) -> Result<()> {
     let sandbox = Sandbox::new()?;
     // Fast Open for clients and servers, with no cookie needed.
@@ -26,7 +26,7 @@ fn assert_closed(routes: &[&str], modes: &[&str]) -> Result<()> {
     let mut cases = Vec::new();
     for (route, mode) in routes.iter().flat_map(|route| modes.iter().map(move |mode| (route, mode)))
     {
-        for (egress, allowed) in [("open", 0), ("open", 5), ("allowlist", 0), ("allowlist", 5)] {
+        for (egress, allowed) in [("open", 0), ("open", 5), ("allowlist", 5)] {
             let keys = format!("mode: {mode}, egress: {egress}");
             cases.push((format!("{route}-{mode}-{egress}-{allowed}"), route, keys, allowed));
         }
@@ -43,8 +43,12 @@ fn assert_closed(routes: &[&str], modes: &[&str]) -> Result<()> {
     for route in routes {
         assert_eq!(served(&sandbox, "free", route, "")?, CALLS, "{route}, with no enforcer");
     }
-    for (agent, route, _, allowed) in &cases {
-        let then = if *allowed == 0 { "" } else { "--then-plainly" };
+    for (agent, route, keys, allowed) in &cases {
+        let is_elsewhere = ["ipv6", "unlisted-address", "odd-case", "trailing-dot"].contains(route);
+        let is_on_another_port = ["another-port", "http-proxy"].contains(route);
+        let is_refused = keys.contains("allowlist") && (is_elsewhere || is_on_another_port)
+            || keys.contains("metered") && is_on_another_port;
+        let then = if is_refused && *allowed != 0 { "--then-plainly" } else { "" };
         assert_eq!(served(&sandbox, agent, route, then)?, *allowed, "{agent}");
     }
     Ok(())
@@ -123,6 +127,39 @@ fn further_mptcp_subflows() -> Result<()> {
 #[ignore = "needs root"]
 fn changes_of_identity() -> Result<()> {
     assert_closed(&["fork-and-exec", "child-cgroup", "forged-identity"], &MODES)
+}
+
+#[test]
+#[ignore = "needs root"]
+fn old_sockets_and_new_networks() -> Result<()> {
+    let sandbox = Sandbox::for_guests()?;
+    let mut agents = vec![("free".to_owned(), String::new(), CALLS)];
+    for (mode, allowed) in MODES.into_iter().flat_map(|mode| [(mode, 0), (mode, 5)]) {
+        let agent = format!("{mode}-{allowed}");
+        let entry = format!(
+            "  {agent}: {{cgroup: ~/{agent}, mode: {mode}, limits: {{requests-per-day: {allowed}}}}}\n"
+        );
+        agents.push((agent, entry, allowed));
+    }
+    let mut clients = Vec::new();
+    for (number, (agent, ..)) in (1..).zip(&agents) {
+        let guest = Guest::new(&sandbox, agent, number)?;
+        let mut client = Stepper::start(python_in(
+            &guest,
+            "plain.py",
+            &format!("{agent} --address {PROVIDER}"),
+        ))?;
+        assert_eq!(client.call()?, OK);
+        clients.push((guest, client));
+    }
+    let entries: String = agents.iter().map(|(_, entry, _)| entry.as_str()).collect();
+    let _daemon =
+        sandbox.enforce(&[], &format!("defaults: {{egress: allowlist}}\nagents:\n{entries}"))?;
+    for ((_, client), (agent, _, allowed)) in clients.iter_mut().zip(&agents) {
+        (0..CALLS).try_for_each(|_| client.call().map(drop))?;
+        assert_eq!(sandbox.provider.tally(agent).requests, 1 + allowed, "{agent}");
+    }
+    Ok(())
 }
 
 #[test]
@@ -214,6 +251,10 @@ fn the_control_socket_the_pins_and_the_key() -> Result<()> {
         };
         assert_eq!([can_use(&[]), can_use(&AS_NOBODY)], [true, false], "{path}");
     }
+    // A container does not have those folders, and its root cannot get at the maps without them.
+    assert_eq!(odd(&sandbox, "metered", "list_maps")?, "listed");
+    let guest = Guest::new(&sandbox, "metered", 1)?;
+    assert_eq!(run(&mut python_in(&guest, "odd.py", "list_maps"))?.trim(), "PermissionError");
     Ok(())
 }
 
@@ -239,9 +280,10 @@ fn a_flood_costs_a_neighbour_no_refusal_and_gets_no_free_call() -> Result<()> {
                 "{neighbour}, beside {mode}"
             );
         }
+        let meanwhile = served(&sandbox, "flood", "usual", "")?;
         drop(flood.stdin.take());
         flood.wait()?;
-        assert!(served(&sandbox, "flood", "usual", "")? <= 5);
+        assert!(meanwhile + served(&sandbox, "flood", "usual", "")? <= 5);
     }
     Ok(())
 }

@@ -108,6 +108,20 @@ fn a_metered_call_to_a_tool_is_counted_exactly_and_told_why_it_is_refused() -> R
 
 #[test]
 #[ignore = "needs root"]
+fn a_tools_range_does_not_take_a_providers_calls_off_its_limits() -> Result<()> {
+    let sandbox = Sandbox::new()?;
+    let _daemon = sandbox.enforce(&MODES, &policy("addresses: 127.0.0.0/8, ports: 443"))?;
+    for agent in MODES {
+        for arguments in ["--address 127.9.9.9 --calls 2", "--name= --calls 2"] {
+            outcomes(&sandbox, agent, arguments)?;
+        }
+        assert_eq!(sandbox.provider.tally(agent).requests, 1, "{agent}");
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_tool_that_is_not_http_is_judged_by_the_kernel_in_both_modes() -> Result<()> {
     let sandbox = Sandbox::new()?;
     let limits = "addresses: 127.0.1.9, ports: 6379, limits-per-agent: {connections-per-day: 2}";

@@ -8,7 +8,7 @@ use crate::account::{Account, Cause, Counter};
 use crate::host::account;
 use crate::layout::{AGENTS_LEARNED, Endpoint};
 use crate::packet::{Segment, TCP, Transport, UDP, read};
-use crate::{AccountId, Fault, Nanos, NetworkId, Wire, names};
+use crate::{AccountId, Fault, Nanos, NetworkId, Seq, Wire, names};
 
 pub const DNS_PORT: u16 = 53;
 const UDP_HEADER: u32 = 8;
@@ -19,6 +19,44 @@ const LONGEST_LABEL: u8 = 63;
 const MOST_STEPS: u32 = 1024;
 const A: u16 = 1;
 const AAAA: u16 = 28;
+
+/// Where the messages of a TCP connection start. An agent chooses how its resolver's bytes are cut
+/// into segments, and some of those bytes too, so the start of a segment proves nothing.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Stream {
+    /// The length in front of the next message.
+    next: Seq,
+    /// The message whose length was read last.
+    latest: Seq,
+    is_followed: bool,
+    is_latest_due: bool,
+}
+
+impl Stream {
+    /// The offsets of the first two messages that start in `segment`, or zeros.
+    #[inline(always)]
+    fn starts_in(&mut self, wire: &impl Wire, segment: &Segment) -> [u32; 2] {
+        if segment.syn {
+            *self = Self { next: segment.start, is_followed: true, ..Self::default() };
+        }
+        [self.next_start(wire, segment), self.next_start(wire, segment)]
+    }
+
+    #[inline(always)]
+    fn next_start(&mut self, wire: &impl Wire, segment: &Segment) -> u32 {
+        if self.is_followed & !self.is_latest_due
+            && let Some(length) = segment.read(wire, self.next)
+        {
+            (self.latest, self.is_latest_due) = (self.next.plus(2), true);
+            self.next = self.latest.plus(u16::from_be_bytes(length).into());
+        }
+        let index = self.latest.0.wrapping_sub(segment.start.0);
+        let is_here = self.is_latest_due & (index < segment.len);
+        self.is_latest_due &= !is_here;
+        if is_here { segment.offset + index } else { 0 }
+    }
+}
 
 /// One answer that is being read. It lives in a map: see [`crate::Maps::repeat`].
 #[derive(Clone, Copy, Debug, Default)]
@@ -46,65 +84,60 @@ impl Reading {
         })
     }
 
-    /// An error means that the packet is cut short, or that `id` is no agent's. What came before that is learned.
+    /// Learns from the answers that start in this packet. `stream` is a TCP connection's place.
     #[inline(always)]
     pub fn learn(
         &mut self,
         maps: &impl Lists,
         wire: &impl Wire,
-        id: AccountId,
-        network: NetworkId,
+        (id, network): (AccountId, NetworkId),
+        stream: Option<&mut Stream>,
         now: Nanos,
     ) -> Result<(), Fault> {
-        let agent = account(maps, id)?;
-        if agent.fence.get() == 0 || !self.find_message(maps, wire, id)? {
+        let (agent, transport) = (account(maps, id)?, Transport::find(wire)?);
+        if agent.fence.get() == 0 || !is_from_a_resolver(maps, wire, transport, id)? {
             return Ok(());
         }
+        self.claim.set_owner(id, network);
+        self.sighting.at = now;
+        let starts = match (transport.protocol, stream) {
+            (UDP, _) => [transport.offset + UDP_HEADER, 0],
+            (TCP, Some(stream)) => stream.starts_in(wire, &Segment::parse(wire)?),
+            _ => return Ok(()),
+        };
+        for at in starts.into_iter().filter(|&at| at != 0) {
+            self.at = at;
+            self.read_message(maps, wire, agent)?;
+        }
+        Ok(())
+    }
+
+    /// An error means that the packet is cut short. What came before that is learned.
+    #[inline(always)]
+    fn read_message(
+        &mut self,
+        maps: &impl Lists,
+        wire: &impl Wire,
+        agent: &Account,
+    ) -> Result<(), Fault> {
         let [flags, code, q0, q1, a0, a1] = read(wire, self.at + 2)?;
         // The answer to a plain query of one question, with no error.
         if (flags & 0xf8 != 0x80) | (code & 0x0f != 0) | (q0 != 0) | (q1 != 1) {
             return Ok(());
         }
         self.at += DNS_HEADER;
-        self.claim.set_owner(id, network);
         self.read_question(maps, wire);
         if !self.has_name {
             return Ok(());
         }
         let row = names::row(maps, self.names, self.name_state).ok_or(Fault::MissingEntry)?;
-        self.sighting = Sighting { at: now, provider: row.provider, spare: 0 };
+        self.sighting.provider = row.provider;
         self.is_allowed = (row.provider != AccountId::NONE) | maps.has_name(&self.claim.rule);
         self.left = u16::from_be_bytes([a0, a1]).into();
         maps.repeat(MOST_STEPS, move |_| {
             self.answer_step(maps, wire, agent).map_or(Break(()), Continue)
         });
         Ok(())
-    }
-
-    /// Moves to the DNS header, if the packet is from one of the agent's resolvers.
-    #[inline(always)]
-    fn find_message(
-        &mut self,
-        maps: &impl Lists,
-        wire: &impl Wire,
-        owner: AccountId,
-    ) -> Result<bool, Fault> {
-        let transport = Transport::find(wire)?;
-        self.at = transport.offset + UDP_HEADER;
-        if transport.protocol == TCP {
-            // A length comes first, in this segment or in one of its own.
-            let segment = Segment::parse(wire)?;
-            let length = u32::from(u16::from_be_bytes(read(wire, segment.offset)?));
-            self.at = segment.offset + 2 * u32::from(length + 2 <= segment.len);
-        }
-        let source = transport.source(wire)?;
-        // A packet socket can put any source on the loopback interface, but IPv4 takes none from
-        // there that is this host's own.
-        let is_credible = (source.is_v4() == transport.is_v4)
-            & (!wire.is_local()
-                | source.is_loopback()
-                | source.has_address_of(&transport.destination(wire)?));
-        Ok(is_credible && maps.has_range(Range { owner, start: source }))
     }
 
     #[inline(always)]
@@ -192,4 +225,20 @@ impl Reading {
         }
         agent.learned.add(is_new.into());
     }
+}
+
+#[inline(always)]
+fn is_from_a_resolver(
+    maps: &impl Lists,
+    wire: &impl Wire,
+    transport: Transport,
+    owner: AccountId,
+) -> Result<bool, Fault> {
+    let source = transport.source(wire)?;
+    // A packet socket can put any source on the loopback interface. Only IPv4 drops those that are
+    // the host's own.
+    let is_own = source.is_loopback() | source.has_address_of(&transport.destination(wire)?);
+    let is_credible =
+        (source.is_v4() == transport.is_v4) & (!wire.is_local() | (transport.is_v4 & is_own));
+    Ok(is_credible && maps.has_range(Range { owner, start: source }))
 }

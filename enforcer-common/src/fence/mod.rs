@@ -8,7 +8,7 @@ mod answers;
 mod claim;
 mod passage;
 
-pub use answers::{DNS_PORT, Reading};
+pub use answers::{DNS_PORT, Reading, Stream};
 pub use claim::{Claim, HostName, Range, Rule, Sighting, Sort, Spot};
 pub use passage::Passage;
 
@@ -128,15 +128,17 @@ pub fn forgery(
     Ok(if is_open { Verdict::Pass } else { refuse(agent, Cause::CouldForge, clock()) })
 }
 
-const DOCKERS_RESOLVER: Endpoint = Endpoint::v4(u32::from_ne_bytes([127, 0, 0, 11]), DNS_PORT);
+/// Inside each container on a network of the user's.
+pub const DOCKERS_RESOLVER: Endpoint = Endpoint::v4(u32::from_ne_bytes([127, 0, 0, 11]), DNS_PORT);
 
-/// Neighbour and multicast discovery, without which IPv6 reaches nothing. No router passes them on.
+/// Neighbour and multicast discovery, without which IPv6 reaches nothing.
 #[inline(always)]
 fn is_about_the_link(wire: &impl Wire, transport: Transport) -> Result<bool, Fault> {
-    let ([kind], [prefix, scope]) =
-        (packet::read(wire, transport.offset)?, packet::read(wire, 24)?);
-    let is_to_neighbours = (prefix == 0xff) & (scope == 2);
-    Ok(is_to_neighbours | matches!(kind, 135 | 136))
+    let network_at = |offset| packet::read(wire, offset).map(u64::from_be_bytes);
+    let ([kind], from, to) =
+        (packet::read(wire, transport.offset)?, network_at(8)?, network_at(24)?);
+    let is_on_link = (to == from) | (to == 0xfe80 << 48);
+    Ok((to >> 48 == 0xff02) | (is_on_link & matches!(kind, 135 | 136)))
 }
 
 #[inline(always)]

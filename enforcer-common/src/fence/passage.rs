@@ -1,6 +1,6 @@
 //! Judges a connection by its address when it is dialled, and by its name once that is sent.
 
-use super::{Claim, Lists, Sort, Spot, Standing, refuse};
+use super::{Claim, Lists, Sort, Spot, Standing, Stream, refuse};
 use crate::account::{Account, Cause};
 use crate::flow::{Connect, Flow, Oversight, Verdict};
 use crate::hello::{Hello, Outcome};
@@ -46,7 +46,8 @@ pub struct Passage {
     segment: Segment,
     hello: Hello,
     claim: Claim,
-    _spare: [u64; 4],
+    pub answers: Stream,
+    _spare: [u32; 5],
 }
 
 impl Passage {
@@ -183,7 +184,11 @@ impl Passage {
                 flow.hint(provider);
                 !has_name || self.is_name_bound(maps)
             }
-            Standing::Unknown if !(peer.is_loopback() && wire.has_own_listener(peer)) => false,
+            Standing::Unknown
+                if !(peer.is_loopback() && wire.agent_listening_at(peer) == self.agent) =>
+            {
+                false
+            }
             Standing::Trusted | Standing::Unknown => {
                 (self.stage, self.is_reading) = (Stage::Cleared, false);
                 return;

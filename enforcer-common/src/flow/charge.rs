@@ -35,9 +35,9 @@ impl Flow {
         let (agent, config) = (account(maps, id)?, maps.config().ok_or(Fault::MissingEntry)?);
         if agent.mode().is_metered()
             && destination.is_steered
-            && let Some(listener) = self.steer(maps, wire, config, id, now)
+            && self.steer(maps, wire, config, id, now)
         {
-            return Ok(Connect::Steer(listener));
+            return Ok(Connect::Steer(self.listener()));
         }
         if agent.mode() == Mode::Gateway {
             return Ok(Connect::Pass);

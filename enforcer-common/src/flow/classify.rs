@@ -59,12 +59,15 @@ impl Flow {
         self.agent = AccountId::NONE;
         let by_name =
             (self.hello.outcome() == Outcome::Read) & self.hello.names_a_host() & !self.is_doubted;
-        self.provider = match listing(maps, self.dialled().unwrap_or_else(|| wire.peer())) {
-            listed if listed.is_exclusive() => listed.provider,
-            _ if by_name || self.hello.provider() != AccountId::NONE => self.hello.provider(),
-            shared if shared.provider != AccountId::NONE => shared.provider,
-            _ => self.hinted,
+        let listed = listing(maps, self.dialled().unwrap_or_else(|| wire.peer()));
+        self.provider = match self.hello.provider() {
+            _ if listed.goes_before_names() => listed.provider,
+            AccountId::NONE if by_name && !listed.is_exclusive() => AccountId::NONE,
+            AccountId::NONE if listed.provider != AccountId::NONE => listed.provider,
+            AccountId::NONE => self.hinted,
+            named => named,
         };
+        self.connection_paid &= self.provider == listed.provider;
         let unreadable = self.hello.outcome() == Outcome::Unreadable && !midway;
         if self.provider == AccountId::NONE && !unreadable {
             self.stage = if by_name { Stage::OtherName } else { Stage::OtherAddress };

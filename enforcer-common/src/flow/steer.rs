@@ -135,9 +135,9 @@ impl Flow {
         now: Nanos,
     ) -> Option<Endpoint> {
         let is_direct = self.steering.course == Course::Direct;
-        let listener = is_direct.then(|| self.steer(maps, wire, config, agent, now)).flatten();
+        let is_steered = is_direct && self.steer(maps, wire, config, agent, now);
         self.steering.dial.is_by_name = 1;
-        listener
+        is_steered.then(|| self.listener())
     }
 
     #[inline(always)]
@@ -168,8 +168,14 @@ impl Flow {
         keeps
     }
 
-    /// The listener to connect to instead, if there is or soon will be one.
     #[inline(always)]
+    pub(super) fn listener(&self) -> Endpoint {
+        self.steering.dial.peer.loopback_of_its_family(self.steering.port)
+    }
+
+    /// Whether to connect to [`Self::listener`] instead, since it is there or soon will be. Out of
+    /// line, so that the verifier forgets its many paths when it returns.
+    #[inline(never)]
     pub(super) fn steer(
         &mut self,
         maps: &impl Maps,
@@ -177,7 +183,7 @@ impl Flow {
         config: &Config,
         agent: AccountId,
         now: Nanos,
-    ) -> Option<Endpoint> {
+    ) -> bool {
         let (peer, steering) = (wire.peer(), &mut self.steering);
         // A local port that is closed must still refuse, or nobody could wait for it to open.
         // A sidecar is handed the daemon's own connections too, which would go round for ever.
@@ -185,7 +191,7 @@ impl Flow {
             || maps.captured_at(wire.cgroup()).is_some_and(|at| now - at < CAPTURE_LASTS)
             || (peer.is_loopback() && wire.listener_at(peer) == Listener::Nobody)
         {
-            return None;
+            return false;
         }
         steering.origin.network = wire.network();
         steering.generation = config.generation.get();
@@ -198,7 +204,7 @@ impl Flow {
             None => now.0 < config.alive_until.get(),
         };
         steering.course = if is_there { Course::Steered } else { Course::Stranded };
-        is_there.then_some(listener)
+        is_there
     }
 
     /// Tells the daemon what is known by now. Returns true if the packet has to wait for it.

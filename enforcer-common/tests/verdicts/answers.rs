@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use enforcer_common::fence::{Claim, Lists, Range, Reading, Rule, Sighting, Spot};
+use enforcer_common::fence::{Claim, Lists, Range, Reading, Rule, Sighting, Spot, Stream};
 use enforcer_common::layout::{AGENTS_LEARNED, Endpoint};
 use enforcer_common::{Fault, Nanos, NetworkId, SocketState};
 use hickory_proto::op::{Message, Query, ResponseCode};
@@ -52,7 +52,7 @@ fn answer(labels: &[&str], addresses: &[IpAddr]) -> Message {
         message.add_answer(Record::from_rdata(
             edge.clone(),
             1,
-            RData::TXT(TXT::new(vec!["abc".into()])),
+            RData::TXT(TXT::try_from("abc".to_owned()).unwrap()),
         ));
     }
     message.add_additional(Record::from_rdata(edge, 1, IpAddr::from([203, 0, 113, 66]).into()));
@@ -60,12 +60,40 @@ fn answer(labels: &[&str], addresses: &[IpAddr]) -> Message {
 }
 
 fn learned_in(world: &World, source: [u8; 4], message: &[u8]) -> BTreeSet<(String, IpAddr)> {
-    let mut headers = [0; 28];
-    (headers[0], headers[9], headers[21]) = (0x45, 17, 53);
-    headers[12..16].copy_from_slice(&source);
-    let packet = Packet([&headers, message].concat(), SocketState::Open);
+    hear(world, [&header(17, source)[..28], message].concat(), None);
+    claims(world)
+}
+
+fn header(protocol: u8, source: [u8; 4]) -> [u8; 40] {
+    let mut header = [0; 40];
+    (header[0], header[9], header[21], header[32]) = (0x45, protocol, 53, 5 << 4);
+    header[12..16].copy_from_slice(&source);
+    header
+}
+
+fn hear(world: &World, packet: Vec<u8>, stream: Option<&mut Stream>) {
     world.agent().fence.set(1);
-    let _ = Reading::default().learn(world, &packet, AGENT, NetworkId(1), Nanos::ZERO);
+    let packet = Packet(packet, SocketState::Open);
+    let _ = Reading::default().learn(world, &packet, (AGENT, NetworkId(1)), stream, Nanos::ZERO);
+}
+
+/// The same for messages over TCP, in segments that end at `cuts`.
+fn learned_over_tcp(messages: &[&[u8]], cuts: &[usize]) -> BTreeSet<(String, IpAddr)> {
+    let (world, mut stream) = (World::new(), Stream::default());
+    let framed = messages.iter().map(|m| [&(m.len() as u16).to_be_bytes(), *m].concat());
+    let bytes = framed.collect::<Vec<_>>().concat();
+    let ends = [&[0], cuts, &[bytes.len()]].concat();
+    let segments = ends.windows(2).map(|ends| (1 + ends[0] as u32, 0x10, &bytes[ends[0]..ends[1]]));
+    for (number, flags, payload) in [(0, 0x12, &[][..])].into_iter().chain(segments) {
+        let mut header = header(6, RESOLVER);
+        header[24..28].copy_from_slice(&number.to_be_bytes());
+        header[33] = flags;
+        hear(&world, [&header, payload].concat(), Some(&mut stream));
+    }
+    claims(&world)
+}
+
+fn claims(world: &World) -> BTreeSet<(String, IpAddr)> {
     let pair = |claim: &Claim| {
         (
             claim.rule.name.bytes().map(char::from).collect(),
@@ -106,6 +134,22 @@ fn only_a_resolvers_answer_about_an_allowed_name_counts() {
     assert!(learned_in(&World::new(), [192, 0, 2, 54], &message.to_vec().unwrap()).is_empty());
     message.metadata.response_code = ResponseCode::ServFail;
     assert!(learned(&message.to_vec().unwrap()).is_empty());
+}
+
+#[test]
+fn over_tcp_only_what_starts_a_message_is_one() {
+    let about =
+        |host| answer(&["docs", "test"], &[IpAddr::from([198, 51, 100, host])]).to_vec().unwrap();
+    let (first, second) = (about(1), about(2));
+    let end = 2 + first.len();
+    for cuts in [&[][..], &[2], &[end], &[2, end + 2]] {
+        assert_eq!(learned_over_tcp(&[&first, &second], cuts).len(), 2, "{cuts:?}");
+    }
+    // A resolver repeats what it is asked, and the agent chooses the size of its segments.
+    let echo = [&[0; 30], &(first.len() as u16).to_be_bytes()[..], &first].concat();
+    for cut in 1..echo.len() {
+        assert!(learned_over_tcp(&[&echo], &[cut]).is_empty(), "{cut}");
+    }
 }
 
 #[test]

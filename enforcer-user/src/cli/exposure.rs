@@ -28,7 +28,8 @@ pub(super) fn find(folders: &Folders, only: Option<&Name>) -> Result<Exposure> {
         return Ok(exposure);
     };
     for (name, outlook) in agents {
-        let mut ways = WayAround::of(&cgroups, &outlook.cgroups, &outlook.guard.namespaces);
+        let mut ways =
+            WayAround::of(&cgroups, &outlook.cgroups, &outlook.others, &outlook.guard.namespaces);
         ways.extend(outlook.by_policy);
         exposure.insert(name, (outlook, ways));
     }

@@ -31,6 +31,8 @@ pub(super) fn run(
         let stored = books.set_paused(&name, Pause::asked_for(paused, isolate));
         if isolate {
             left_by_daemon = Some(daemon::guarded_interfaces(folders, &books, &name)?);
+        } else if !paused {
+            daemon::mend_interfaces(folders, &books, &name)?;
         }
         let stats = books.stats(Some(&name), host::now())?;
         if stats.agents.iter().any(|agent| agent.state == "paused") {

@@ -55,6 +55,8 @@ pub(crate) struct Run {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Outlook {
     pub(crate) cgroups: Vec<CgroupPath>,
+    /// Cgroups that may lie below those, and whose processes are not the agent's.
+    pub(crate) others: Vec<CgroupPath>,
     /// The way around that its egress and its mode leave.
     pub(crate) by_policy: Option<WayAround>,
     pub(crate) guard: Coverage,

@@ -40,6 +40,16 @@ pub(crate) fn guarded_interfaces(
     }
 }
 
+/// Takes XDP off the interfaces of an agent that is no longer isolated.
+pub(crate) fn mend_interfaces(folders: &Folders, books: &Books, agent: &Name) -> Result<()> {
+    let (pins, id) = (Pins::at(&folders.pin_dir), books.id_of(agent));
+    let Some(guards) = Guards::are_pinned(&pins).then(|| Guards::open(&pins)).transpose()? else {
+        return Ok(());
+    };
+    let mut own = guards.posts().iter().filter(|(_, post)| Some(post.agent) == id);
+    own.try_for_each(|(&index, _)| guards.mend(index))
+}
+
 /// Removes every hook and pin, and returns how many cgroups had hooks.
 pub(crate) fn detach(folders: &Folders) -> Result<usize> {
     let mut locks = Locks::default();

@@ -16,7 +16,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 
-pub(crate) use absent::{detach, end_connections, guarded_interfaces};
+pub(crate) use absent::{detach, end_connections, guarded_interfaces, mend_interfaces};
 
 use self::engine::Engine;
 use self::policy_file::PolicyFile;

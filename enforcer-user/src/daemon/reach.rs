@@ -31,6 +31,9 @@ impl Engine {
             places.extend(agent.sidecars.iter().map(|path| (path, Some(org), id)));
             roster.interfaces.extend(agent.interfaces.iter().map(|name| (name.clone(), id)));
             roster.names.insert(id, name.clone());
+            roster.trusting_loopback.extend(
+                agent.allowlist.iter().filter(|list| list.may_trust_loopback()).map(|_| id),
+            );
             agents.push((id, agent));
         }
         for (id, provider) in providers.iter() {
@@ -48,7 +51,7 @@ impl Engine {
     pub(super) fn guard(&mut self, now: Now) {
         let (records, placement) = (&self.accounts.records, &mut self.placement);
         let outcome = (self.guarding)
-            .converge(&self.roster, &mut placement.hooks, &placement.cgroups, records)
+            .converge(&self.roster, &mut placement.hooks, &placement.cgroups, records, now.boot)
             .and_then(|()| self.fences.tend(records, now.boot));
         self.guarding.tend(&self.roster, records, now.boot);
         self.report(Duty::Guards, outcome.context("cannot keep the guards in place"));
@@ -58,6 +61,8 @@ impl Engine {
         let mut strays =
             if self.fences.are_in_use() { self.fences.strays() } else { BTreeMap::new() };
         let mut outlook = BTreeMap::new();
+        let has_opaque_hosts =
+            self.source.policy.destinations().any(|(_, p)| p.names_an_opaque_host());
         for (&id, name) in
             self.roster.names.iter().filter(|(_, n)| only.is_none_or(|only| only == *n))
         {
@@ -65,18 +70,22 @@ impl Engine {
             let guard = self.guarding.coverage(id, &self.accounts.records)?;
             let by_policy = match agent.allowlist {
                 Some(_) if !agent.dry_run => {
-                    (!agent.mode.is_metered()).then_some(WayAround::Fronting)
+                    (!agent.mode.is_metered() || has_opaque_hosts).then_some(WayAround::Fronting)
                 }
                 _ => Some(WayAround::OpenEgress),
             };
-            let strays = strays.remove(&id);
-            if agent.is_placed()
-                || !guard.interfaces.is_empty()
-                || strays.as_ref().is_some_and(|s| !s.is_empty())
-            {
+            let (cgroups, others): (Vec<_>, Vec<_>) = match *name == Name::unclassified() {
+                true => self
+                    .layout
+                    .keys()
+                    .cloned()
+                    .partition(|path| self.roster.cgroups.get(path) == Some(&id)),
+                false => (agent.cgroups.clone(), agent.sidecars.clone()),
+            };
+            if agent.is_placed() || !cgroups.is_empty() {
                 outlook.insert(
                     name.clone(),
-                    Outlook { cgroups: agent.cgroups.clone(), by_policy, guard, strays },
+                    Outlook { cgroups, others, by_policy, guard, strays: strays.remove(&id) },
                 );
             }
         }
@@ -91,10 +100,7 @@ impl Engine {
             let id = tenants::owner_of(&self.roster.cgroups, &path)?;
             let name = self.roster.names.get(&id)?;
             let agent = self.agents.get(name)?;
-            let is_named = agent
-                .sidecars
-                .iter()
-                .any(|own| std::path::Path::new(&path).starts_with(own.as_str()));
+            let is_named = agent.sidecars.iter().any(|own| own.holds(&path));
             let effect = if agent.mode.is_metered() {
                 "its calls to providers fail"
             } else {

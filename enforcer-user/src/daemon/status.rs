@@ -20,7 +20,7 @@ impl Engine {
             .placement
             .failures
             .iter()
-            .chain(&self.guarding.failures)
+            .chain(&self.guarding.survey.failures)
             .chain(proxy.clone().flat_map(Proxy::problems));
         let mut problems: Vec<_> = self.problems.values().chain(failures).cloned().collect();
         problems.extend(self.unnamed_sidecars(now.boot));
@@ -31,8 +31,8 @@ impl Engine {
                 list(&self.placement.missing)
             ));
         }
-        if !self.guarding.missing.is_empty() {
-            let missing = list(&self.guarding.missing);
+        if !self.guarding.survey.missing.is_empty() {
+            let missing = list(&self.guarding.survey.missing);
             warnings.push(format!("waiting for interfaces that do not exist yet: {missing}"));
         }
         warnings.extend(self.about_agents()?);

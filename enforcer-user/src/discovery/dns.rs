@@ -8,7 +8,7 @@ use enforcer_common::{AccountId, Nanos};
 use hickory_resolver::config::{NameServerConfig, ResolverConfig};
 use hickory_resolver::net::runtime::TokioRuntimeProvider;
 use hickory_resolver::proto::rr::RecordType;
-use hickory_resolver::system_conf::read_system_conf;
+use hickory_resolver::system_conf::{parse_resolv_conf, read_system_conf};
 use hickory_resolver::{Resolver, TokioResolver};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
@@ -38,10 +38,16 @@ pub(crate) async fn resolve(names: BTreeSet<String>, patience: Duration) -> Answ
     lookups.join_all().await.into_iter().collect()
 }
 
-/// The servers that the host's own clients ask.
+/// The servers that the host's own clients ask, and those that Docker gives containers in place of
+/// systemd's stub.
 pub(super) fn name_servers() -> Vec<IpAddr> {
     let config = read_system_conf().map_or_else(|_| localhost(), |(config, _)| config);
-    config.name_servers().iter().map(|server| server.ip).collect()
+    let behind_stub = std::fs::read("/run/systemd/resolve/resolv.conf").ok();
+    let behind_stub = behind_stub.and_then(|text| Some(parse_resolv_conf(text).ok()?.0));
+    let configs = [config].into_iter().chain(behind_stub);
+    configs
+        .flat_map(|config| config.name_servers().iter().map(|server| server.ip).collect::<Vec<_>>())
+        .collect()
 }
 
 /// Where `resolv.conf` names no server, the C library asks localhost and still reads `hosts`.

@@ -2,10 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::{BuildHasher as _, BuildHasherDefault, DefaultHasher};
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 
 use anyhow::{Context as _, Result};
-use enforcer_common::fence::{Claim, DNS_PORT, HostName, Rule, Sighting, Sort, Spot};
+use enforcer_common::fence::{
+    Claim, DNS_PORT, DOCKERS_RESOLVER, HostName, Rule, Sighting, Sort, Spot,
+};
 use enforcer_common::layout::{AGENTS_LEARNED, Endpoint};
 use enforcer_common::{AccountId, Nanos, NetworkId};
 use ipnet::IpNet;
@@ -15,8 +17,6 @@ use super::{Answers, Providers, Strays, dns};
 use crate::kernel::{ListingKey, Lists, Pins, Records};
 use crate::policy::{Agent, Allowlist, NameTable, Policy};
 
-/// Docker's own, inside each container on a network of the user's.
-const DOCKERS_RESOLVER: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 0, 0, 11));
 /// Some clients never look a name up twice. The daemon does, so its own findings go sooner.
 const KEPT: Nanos = Nanos::from_secs(24 * 3600);
 const KEPT_IF_DAEMONS: Nanos = Nanos::from_secs(3600);
@@ -66,12 +66,12 @@ impl Fences {
             list.names.iter().filter_map(move |name| Rule::allowing(agent, name))
         });
         self.lists.set_names(rules.collect())?;
-        self.refresh(records, now)?;
-
         let mut asked = providers.names_to_resolve().into_iter().chain(self.names_to_resolve());
         if self.are_in_use() && asked.any(|name| !self.addresses.contains_key(&name)) {
             records.config()?.resolving_until.set((now + RESOLVING).0);
         }
+        self.refresh(records, now)?;
+
         let stamp = BuildHasherDefault::<DefaultHasher>::default();
         let known = providers.iter().map(|(_, p)| (&p.hosts, &p.addresses, &p.ports));
         let shared = stamp.hash_one((known.collect::<Vec<_>>(), &policy.direct));
@@ -137,6 +137,7 @@ impl Fences {
     /// `resolv.conf` can change, so the ranges are written again with the addresses.
     fn refresh(&mut self, records: &Records, now: Nanos) -> Result<()> {
         self.lists.set_ranges(self.ranges())?;
+        self.sweep(records, now)?;
         for agent in self.allowlists.keys().copied().chain([AccountId::NONE]) {
             for (text, addresses) in &self.addresses {
                 let is_anyones = agent == AccountId::NONE;
@@ -152,15 +153,18 @@ impl Fences {
                 }
             }
         }
-        self.sweep(records, now)
+        Ok(())
     }
 
     fn ranges(&self) -> Vec<(AccountId, ListingKey)> {
         if !self.are_in_use() {
             return Vec::new();
         }
-        let usual: Vec<_> =
-            dns::name_servers().into_iter().chain([DOCKERS_RESOLVER]).map(IpNet::from).collect();
+        let usual: Vec<_> = dns::name_servers()
+            .into_iter()
+            .chain([DOCKERS_RESOLVER.address()])
+            .map(IpNet::from)
+            .collect();
         let mut ranges = Vec::new();
         for (&agent, list) in &self.allowlists {
             let resolvers = list.resolvers.as_ref().unwrap_or(&usual);

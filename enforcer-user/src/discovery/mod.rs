@@ -6,13 +6,15 @@ mod guarding;
 mod placement;
 mod providers;
 mod strays;
+mod survey;
 pub(crate) mod tenants;
 mod watch;
 
 pub(crate) use dns::{Answers, Resolved, resolve};
 pub(crate) use fences::Fences;
-pub(crate) use guarding::{Coverage, Guarding, Roster};
+pub(crate) use guarding::Guarding;
 pub(crate) use placement::{Layout, Placement};
 pub(crate) use providers::Providers;
 pub(crate) use strays::Strays;
+pub(crate) use survey::{Coverage, Roster};
 pub(crate) use watch::CgroupWatch;

@@ -13,19 +13,24 @@ use crate::text::list;
 
 pub(super) const EVERY_PORT: u16 = 0;
 
-/// The policy's providers and tools with their accounts, in the policy's order, and how many of them
-/// are providers.
-pub(crate) struct Providers<'a>(Vec<(AccountId, &'a Provider)>, usize);
+/// The policy's providers and tools with their accounts, in the policy's order.
+pub(crate) struct Providers<'a> {
+    all: Vec<(AccountId, &'a Provider)>,
+    first_tool: usize,
+}
 
 impl<'a> Providers<'a> {
     pub(crate) fn of(policy: &'a Policy, directory: &Directory) -> Self {
         let with_id = |(scope, provider)| (directory.find(&scope).unwrap_or_default(), provider);
-        Self(policy.destinations().map(with_id).collect(), policy.providers.len())
+        Self {
+            all: policy.destinations().map(with_id).collect(),
+            first_tool: policy.providers.len(),
+        }
     }
 
     pub(crate) fn name_rows(&self, policy: &Policy) -> Vec<NameRow> {
         let row = |state: &NameState| NameRow {
-            provider: state.provider.map(|at| self.0[at].0).unwrap_or_default(),
+            provider: state.provider.map(|at| self.all[at].0).unwrap_or_default(),
             opaque: state.is_opaque.into(),
             next: state.next,
         };
@@ -33,7 +38,7 @@ impl<'a> Providers<'a> {
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = (AccountId, &'a Provider)> {
-        self.0.iter().copied()
+        self.all.iter().copied()
     }
 
     /// Where a metered agent's connections are steered (`true`), and where they are left alone.
@@ -49,7 +54,7 @@ impl<'a> Providers<'a> {
     }
 
     pub(crate) fn names_to_resolve(&self) -> BTreeSet<String> {
-        let hosts = self.0.iter().flat_map(|(_, provider)| &provider.hosts);
+        let hosts = self.all.iter().flat_map(|(_, provider)| &provider.hosts);
         hosts.filter_map(|host| host.exact().map(String::from)).collect()
     }
 
@@ -61,7 +66,7 @@ impl<'a> Providers<'a> {
         now: Nanos,
     ) -> Vec<String> {
         let (mut warnings, mut built_in) = (Vec::new(), Vec::new());
-        for &(id, provider) in &self.0 {
+        for &(id, provider) in &self.all {
             let mut answered = false;
             for host in &provider.hosts {
                 match answers.get(host.as_str()) {
@@ -89,25 +94,29 @@ impl<'a> Providers<'a> {
 
     pub(crate) fn listings(&self, resolved: &Resolved) -> BTreeMap<ListingKey, Listing> {
         let mut listings = BTreeMap::new();
-        for &(id, provider) in &self.0 {
+        for (at, &(id, provider)) in self.all.iter().enumerate() {
+            let listing =
+                if at < self.first_tool { Listing::exclusive(id) } else { Listing::of_a_tool(id) };
             let ports = if provider.ports.is_empty() { &[EVERY_PORT] } else { &provider.ports[..] };
             for (&range, &port) in pairs(&provider.addresses, ports) {
-                listings.insert(ListingKey::new(range, port), Listing::exclusive(id));
+                listings.insert(ListingKey::new(range, port), listing);
             }
         }
         // Where two providers resolve to one address, the one that the policy wrote of has it. A tool
         // comes after them all, or a call with no name would escape the agent's own limits.
-        let mut by_claim = self.0.clone();
-        by_claim[..self.1]
+        let mut by_claim = self.all.clone();
+        by_claim[..self.first_tool]
             .sort_by_key(|(_, provider)| !provider.hosts.iter().any(|host| host.is_written()));
-        for (id, provider) in by_claim {
+        for (at, (id, provider)) in by_claim.into_iter().enumerate() {
+            let rivals =
+                if at < self.first_tool { &self.all[..self.first_tool] } else { &self.all };
             let addresses: Vec<_> = resolved.of(id).collect();
             for (&address, &port) in pairs(&addresses, provider.ports_by_name()) {
                 let is_listed = |(_, other): &(_, &Provider)| {
                     (other.ports.is_empty() || other.ports.contains(&port))
                         && other.addresses.iter().any(|range| range.contains(&address))
                 };
-                if !self.0.iter().any(is_listed) {
+                if !rivals.iter().any(is_listed) {
                     listings
                         .entry(ListingKey::new(address.into(), port))
                         .or_insert(Listing::shared(id));

@@ -66,3 +66,7 @@ pub(super) fn has_a_socket(process: Pid) -> bool {
     let mut targets = files.filter_map(|file| fs::read_link(file.path()).ok());
     targets.any(|target| target.as_os_str().as_encoded_bytes().starts_with(b"socket:"))
 }
+
+pub(super) fn is_pause(process: Pid) -> bool {
+    fs::read(format!("/proc/{process}/comm")).is_ok_and(|name| name == b"pause\n")
+}

@@ -52,7 +52,9 @@ impl Cgroups {
     /// The network namespaces of the threads in and below `paths`, each once.
     pub(crate) fn networks(&self, paths: &[CgroupPath]) -> Vec<File> {
         let mut networks = BTreeMap::new();
-        for link in self.members(paths, "cgroup.threads").map(|thread| thread.join("ns/net")) {
+        let folders = paths.iter().flat_map(|path| self.subtree(path.as_str()));
+        let threads = folders.flat_map(|folder| ids_in(&folder.join("cgroup.threads")));
+        for link in threads.map(|thread| format!("/proc/{thread}/ns/net")) {
             if let Ok(facts) = fs::metadata(&link) {
                 networks.entry(facts.ino()).or_insert_with(|| File::open(link).ok());
             }
@@ -64,8 +66,7 @@ impl Cgroups {
     pub(crate) fn processes(&self, path: &CgroupPath) -> Vec<(String, Pid)> {
         let mut processes = Vec::new();
         for folder in self.subtree(path.as_str()) {
-            let ids = fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
-            let ids = ids.lines().filter_map(|id| id.parse().ok()).map(Pid::from_raw);
+            let ids = ids_in(&folder.join("cgroup.procs")).into_iter();
             processes.extend(ids.map(|id| (self.path_of(&folder), id)));
         }
         processes
@@ -79,17 +80,6 @@ impl Cgroups {
 
     fn path_of(&self, folder: &Path) -> String {
         format!("/{}", folder.strip_prefix(&self.mount).unwrap_or(folder).display())
-    }
-
-    /// The folders in `/proc` of the ids that the file `list` has, in and below `paths`.
-    pub(super) fn members(
-        &self,
-        paths: &[CgroupPath],
-        list: &str,
-    ) -> impl Iterator<Item = PathBuf> {
-        let folders = paths.iter().flat_map(|path| self.subtree(path.as_str()));
-        let lists = folders.filter_map(move |folder| fs::read_to_string(folder.join(list)).ok());
-        lists.flat_map(|ids| ids.lines().map(|id| Path::new("/proc").join(id)).collect::<Vec<_>>())
     }
 
     pub(crate) fn create(&self, path: &CgroupPath) -> Result<()> {
@@ -125,4 +115,9 @@ impl Cgroups {
         let entries = WalkDir::new(self.folder(path)).contents_first(true).into_iter().flatten();
         entries.filter(|entry| entry.file_type().is_dir()).map(|entry| entry.into_path())
     }
+}
+
+fn ids_in(list: &Path) -> Vec<Pid> {
+    let ids = fs::read_to_string(list).unwrap_or_default();
+    ids.lines().filter_map(|id| id.parse().ok()).map(Pid::from_raw).collect()
 }

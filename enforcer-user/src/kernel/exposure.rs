@@ -42,18 +42,27 @@ impl WayAround {
             Self::LeavesCgroup => {
                 "can leave its cgroup, through a writable cgroup mount or systemd"
             }
-            Self::PacketSockets => "can use packet sockets, on an interface that has no guard",
+            Self::PacketSockets => "can use packet sockets where no guard sees all that they send",
             Self::OpenEgress => "egress is open, so it could reach a provider through a relay",
             Self::Fronting => {
-                "is in kernel mode, so it could ask a server that an allowed name leads to for another site"
+                "has TLS that nobody looks into, so it could ask an allowed server for another site"
             }
         }
     }
 
-    /// `guarded` are the network namespaces whose every way out has a guard.
-    pub(crate) fn of(cgroups: &Cgroups, paths: &[CgroupPath], guarded: &[u64]) -> BTreeSet<Self> {
-        let processes =
-            cgroups.members(paths, "cgroup.procs").take(MOST_PROCESSES).filter_map(Process::at);
+    /// Of the processes below `paths` but not below `others`. In the network namespaces `guarded`, a
+    /// packet socket gains them nothing.
+    pub(crate) fn of(
+        cgroups: &Cgroups,
+        paths: &[CgroupPath],
+        others: &[CgroupPath],
+        guarded: &[u64],
+    ) -> BTreeSet<Self> {
+        let all = paths.iter().flat_map(|path| cgroups.processes(path));
+        let own = all.filter(|(home, _)| !others.iter().any(|other| other.holds(home)));
+        let processes = own
+            .take(MOST_PROCESSES)
+            .filter_map(|(_, id)| Process::at(format!("/proc/{id}").into()));
         processes.flat_map(|process| process.ways(paths, guarded)).collect()
     }
 }
@@ -89,7 +98,7 @@ impl Process {
         let leads_out = |mount: MountInfo| {
             mount.fs_type == "cgroup2"
                 && mount.mount_options.contains_key("rw")
-                && !own.iter().any(|path| Path::new(&mount.root).starts_with(path.as_str()))
+                && !own.iter().any(|path| path.holds(&mount.root))
                 && self.can_write(mount.mount_point.join("cgroup.procs"))
         };
         let found = [

@@ -59,7 +59,7 @@ const MAPS: [&str; 25] = [
     "PASSAGES",
     "POSTS",
     "CONDUITS",
-    "EXPECTED",
+    "KNOCKS",
     "CONFIG",
 ];
 
@@ -117,14 +117,13 @@ impl Hooks {
         Ok((any, all))
     }
 
-    /// Attaches the hooks that a cgroup lacks. One that had none gets all of them, or none.
+    /// Attaches the hooks that a cgroup lacks. It gets all of those that charge, or none.
     pub(crate) fn attach(&mut self, id: CgroupId, cgroup: &File) -> Result<()> {
-        let is_new = !self.pins.link(id, PROGRAMS[0]).exists();
-        let attached = self.wanted().try_for_each(|name| self.attach_one(name, id, cgroup));
-        if attached.is_err() && is_new {
+        if let Err(error) = PROGRAMS.iter().try_for_each(|name| self.attach_one(name, id, cgroup)) {
             self.detach(id)?;
+            return Err(error);
         }
-        attached
+        self.wanted().try_for_each(|name| self.attach_one(name, id, cgroup))
     }
 
     pub(crate) fn detach(&self, cgroup: CgroupId) -> Result<()> {

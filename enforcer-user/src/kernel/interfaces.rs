@@ -7,7 +7,7 @@ use anyhow::{Context as _, Result};
 use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP};
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::link::{
-    InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage,
+    InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage, LinkXdp,
 };
 use netlink_packet_route::nsid::{NsidAttribute, NsidMessage};
 use netlink_sys::protocols::NETLINK_ROUTE;
@@ -15,7 +15,7 @@ use netlink_sys::{Socket, SocketAddr};
 use nix::libc::{ENOBUFS, MSG_DONTWAIT, RTM_GETLINK, RTM_GETNSID, RTMGRP_LINK};
 
 use super::Network;
-use super::netlink::{Netlink, emit};
+use super::netlink::{Netlink, emit, inside};
 
 /// An interface of some network namespace.
 #[derive(Debug, Default)]
@@ -29,12 +29,18 @@ pub(crate) struct Device {
     /// The index of its peer or parent, and the id of that one's namespace if that is another.
     link: Option<u32>,
     link_namespace: Option<i32>,
+    has_xdp: bool,
 }
 
 impl Device {
     /// Whether it is one end of a pair whose other end is in another namespace.
     pub(crate) fn leads_to_a_namespace(&self) -> bool {
         self.kind == Some(InfoKind::Veth) && self.link_namespace.is_some()
+    }
+
+    /// The id of its peer's namespace, if an XDP program stands between that and the guard.
+    pub(crate) fn namespace_behind_xdp(&self) -> Option<i32> {
+        self.link_namespace.filter(|_| self.has_xdp)
     }
 
     /// Whether all that arrives on it comes from one guest, and in Ethernet frames.
@@ -61,6 +67,9 @@ impl Device {
                 LinkAttribute::IfName(name) => device.name = name.escape_debug().to_string(),
                 LinkAttribute::Link(index) => device.link = Some(index),
                 LinkAttribute::LinkNetNsId(id) => device.link_namespace = Some(id),
+                LinkAttribute::Xdp(facts) => {
+                    device.has_xdp = facts.iter().any(|fact| matches!(fact, LinkXdp::ProgId(1..)));
+                }
                 LinkAttribute::LinkInfo(facts) => {
                     device.kind = facts.into_iter().find_map(|fact| match fact {
                         LinkInfo::Kind(kind) => Some(kind),
@@ -81,11 +90,19 @@ pub(crate) struct Exits {
     pub(crate) to_host: Vec<u32>,
     /// The names of the rest, which no guard can stand on.
     pub(crate) others: Vec<String>,
+    /// It has `route_localnet` on, so a packet socket there can speak for a resolver on loopback.
+    pub(crate) routes_loopback: bool,
 }
 
 impl Exits {
     pub(crate) fn of(namespace: &File) -> Result<Self> {
-        let (netlink, mut exits) = (Netlink::inside(namespace, NETLINK_ROUTE)?, Self::default());
+        let is_on = |which| {
+            std::fs::read(format!("/proc/sys/net/ipv4/conf/{which}/route_localnet"))
+                .is_ok_and(|value| value.starts_with(b"1"))
+        };
+        let look = || Ok((Netlink::here(NETLINK_ROUTE)?, ["all", "lo"].into_iter().any(is_on)));
+        let (netlink, routes_loopback) = inside(namespace, look)?;
+        let mut exits = Self { routes_loopback, ..Self::default() };
         // Listing gives the peers' namespaces their ids, so it comes first.
         let devices = list(&netlink)?;
         let home = id_of(&netlink, &Network::home()?)?;

@@ -17,14 +17,6 @@ impl Netlink {
         Ok(Self(Socket::new(protocol).context("cannot open netlink")?))
     }
 
-    pub(super) fn inside(namespace: &File, protocol: isize) -> Result<Self> {
-        aside(|| {
-            setns(namespace, CloneFlags::CLONE_NEWNET)
-                .context("cannot enter an agent's network")?;
-            Self::here(protocol)
-        })
-    }
-
     /// Shows `each` the replies, up to the end of a dump or up to an acknowledgement.
     pub(super) fn ask<T: NetlinkDeserializable>(
         &self,
@@ -64,6 +56,16 @@ pub(super) fn emit(item: &impl Emitable) -> Vec<u8> {
     let mut bytes = vec![0; item.buffer_len()];
     item.emit(&mut bytes);
     bytes
+}
+
+pub(super) fn inside<T: Send>(
+    namespace: &File,
+    work: impl FnOnce() -> Result<T> + Send,
+) -> Result<T> {
+    aside(|| {
+        setns(namespace, CloneFlags::CLONE_NEWNET).context("cannot enter an agent's network")?;
+        work()
+    })
 }
 
 /// Runs `work` on a thread of its own, so that a namespace which it enters is never left entered.

@@ -24,7 +24,7 @@ use nix::libc::{ENOENT, ESTALE};
 use nix::sched::{CloneFlags, unshare};
 
 use super::Pins;
-use super::netlink::{Netlink, aside, emit};
+use super::netlink::{Netlink, aside, emit, inside};
 
 // The attributes for socket storage, from `linux/inet_diag.h` and `linux/sock_diag.h`.
 const REQUEST_STORAGES: u16 = 2;
@@ -51,7 +51,7 @@ impl Sockets {
     }
 
     pub(crate) fn inside(namespace: &File) -> Result<Self> {
-        Netlink::inside(namespace, NETLINK_SOCK_DIAG).map(Self)
+        inside(namespace, Self::here)
     }
 
     /// Returns false if the socket is not in this namespace, or is already gone.

@@ -66,6 +66,10 @@ impl Policy {
             (those(&|agent| agent.dry_run), "dry run, so nothing is refused"),
             (those(&|agent| agent.allows_in_vain), "egress is open, so `allow` has no effect; add `egress: allowlist`"),
             (
+                those(&|agent| agent.mode.is_metered() && !agent.interfaces.is_empty()),
+                "what only the guard sees cannot be metered, so it reaches no provider through `interface`",
+            ),
+            (
                 those(&|agent| !agent.mode.is_metered() && shares_concurrency(agent)),
                 "`concurrency` is not enforced, because the kernel cannot see when a call ends; it needs `mode: metered`",
             ),

@@ -68,7 +68,7 @@ pub(crate) struct Agent {
     pub(crate) interfaces: Vec<String>,
     /// `None` if egress is open.
     pub(crate) allowlist: Option<Allowlist>,
-    /// It has `allow` entries of its own, though its egress is open.
+    /// It has `allow` entries, and nothing says that its egress is open on purpose.
     pub(super) allows_in_vain: bool,
     pub(crate) team: Option<Name>,
     pub(crate) mode: Mode,
@@ -267,8 +267,6 @@ impl Policy {
         if let Some(tool) = self.tools.keys().find(|tool| tool.as_str().len() >= room) {
             let most = MAX_NAME - 1;
             return Err(format!("the names {name} and {tool} can be {most} bytes long together"));
-        } else if let Some(path) = own.sidecars.iter().find(|path| own.cgroups.contains(path)) {
-            return Err(format!("{path} cannot be its sidecar too, or nothing would be limited"));
         }
         let mut all = self.defaults.clone().overlay(own);
         let mode = match (all.is_metered, all.falls_back_to_kernel) {
@@ -300,7 +298,9 @@ impl Policy {
             cgroups: all.cgroups,
             sidecars: all.sidecars,
             interfaces: all.interfaces,
-            allows_in_vain: !has_allowlist && own.allowlist.len() != 0,
+            allows_in_vain: !has_allowlist
+                && (all.has_allowlist.is_none() || own.allowlist.has_entries())
+                && all.allowlist.has_entries(),
             allowlist: has_allowlist.then_some(all.allowlist),
             team: all.team,
             mode,

@@ -26,6 +26,12 @@ impl Allowlist {
         })
     }
 
+    pub(crate) fn may_trust_loopback(&self) -> bool {
+        self.resolvers.as_ref().is_none_or(|all| {
+            all.iter().any(|range| range.addr().is_loopback() || range.prefix_len() == 0)
+        })
+    }
+
     /// Whether `allow` would take `host` as a name that stands for itself.
     pub(crate) fn could_have(host: &str) -> bool {
         !host.contains('*') && read_name(host).is_ok_and(|name| name == host)
@@ -53,6 +59,10 @@ impl Allowlist {
         self.names.extend_from_slice(&top.names);
         self.ranges.extend_from_slice(&top.ranges);
         self.resolvers = top.resolvers.clone().or(self.resolvers.take());
+    }
+
+    pub(super) fn has_entries(&self) -> bool {
+        !self.names.is_empty() || !self.ranges.is_empty()
     }
 
     pub(super) fn len(&self) -> usize {

@@ -155,6 +155,11 @@ impl CgroupPath {
         &self.0
     }
 
+    /// Whether `other` is this cgroup or lies below it.
+    pub(crate) fn holds(&self, other: &str) -> bool {
+        std::path::Path::new(other).starts_with(&self.0)
+    }
+
     /// The cgroups above this one, the root left out.
     pub(crate) fn ancestors(&self) -> impl Iterator<Item = Self> {
         let ends = self.0.rmatch_indices('/').filter(|&(at, _)| at != 0);

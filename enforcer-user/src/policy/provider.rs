@@ -80,6 +80,11 @@ impl Provider {
         if self.ports.is_empty() { &WEB_PORTS } else { &self.ports }
     }
 
+    /// Under an allowlist, TLS that the daemon cannot end is admitted only where the policy asks.
+    pub(crate) fn names_an_opaque_host(&self) -> bool {
+        self.hosts.iter().any(|host| host.is_opaque() && host.is_written())
+    }
+
     /// A tool is known as a provider is, but states no tokens.
     pub(super) fn read_tool(field: &Field) -> Read<Self> {
         let mut tool = Self::default();

@@ -207,12 +207,36 @@ impl Policy {
                 provider.cgroups.iter().map(|path| (format!("cgroup {path}"), scope.clone())),
             );
         }
-        for (name, entry) in named(field)? {
+        let entries = named(field)?;
+        for (name, entry) in entries.clone() {
             let settings = Settings::read(&entry, Some(self))?;
             owners.give(settings.claims(), &Scope::agent(&name), &entry)?;
             let agent = self.settle(&name, &settings).map_err(|fault| entry.error(fault))?;
             self.agents.insert(name.clone(), agent);
             self.written.insert(name, settings);
+        }
+        // Nothing in a sidecar's cgroup is limited, so it must free nobody else by mistake.
+        let agents =
+            self.agents.iter().flat_map(|(name, a)| a.cgroups.iter().map(move |p| (p, Some(name))));
+        let places: BTreeMap<_, _> =
+            self.roots.iter().map(|root| (root, None)).chain(agents).collect();
+        for (name, entry) in &entries {
+            for sidecar in &self.agents[name].sidecars {
+                let from_it = places.range::<&CgroupPath, _>(sidecar..).map(|(&path, _)| path);
+                let mut alike =
+                    from_it.take_while(|path| path.as_str().starts_with(sidecar.as_str()));
+                let host =
+                    sidecar.ancestors().find_map(|above| places.get(&above).copied()).flatten();
+                if let Some(path) = alike.find(|path| sidecar.holds(path.as_str())) {
+                    return Err(entry.error(format!(
+                        "its sidecar {sidecar} would take in {path}; name the proxy's own cgroup"
+                    )));
+                } else if let Some(other) = host.filter(|&other| other != name) {
+                    return Err(
+                        entry.error(format!("its sidecar {sidecar} lies within agent {other}"))
+                    );
+                }
+            }
         }
         Ok(())
     }

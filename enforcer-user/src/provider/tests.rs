@@ -356,7 +356,7 @@ fn a_tier_that_the_table_has_no_price_for_is_guessed_high() {
 
 #[test]
 fn only_what_runs_no_model_is_free() {
-    let kind = |path, body| request(path, &body).order.kind;
+    let kind = |path: &str, body| request(path, &body).order.kind;
     for path in
         ["/v1/traces/ingest", "/v1/conversations", "/v1/threads/t/messages", "/v1/uploads/u/parts"]
     {

@@ -8,15 +8,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use enforcer_common::account::Counter;
+use enforcer_common::account::{Cause, Counter};
 use enforcer_common::hello::MAX_CONNECT;
 use enforcer_common::layout::{Dial, Endpoint, Origin, Route};
-use http::uri::Authority;
 use socket2::SockRef;
 use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _, copy_bidirectional_with_sizes};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use super::opening::Opening;
 use super::room::MOST_CONNECTIONS;
 use super::stream::Rewound;
 use super::upstream::{Way, ask_proxy};
@@ -65,7 +65,7 @@ pub(super) async fn greet(
     let _visit = dial.is_by_name().then(|| shared.visits.begin());
 
     let peer = SocketAddr::new(dial.peer.address(), dial.peer.port());
-    let way = Way { shared: Arc::clone(&shared), network, peer, tunnel: None };
+    let way = Way { shared: Arc::clone(&shared), network, peer, tunnel: None, _place };
     let mut greeting = Greeting { client, server: None, said: BytesMut::new(), way };
     let verdict = greeting.await_verdict(origin).await;
     shared.steering.forget(origin);
@@ -131,12 +131,16 @@ impl Greeting {
 
     async fn follow(mut self, dial: Dial) {
         let (route, is_tls) = (dial.route(), self.said.first() == Some(&TLS_HANDSHAKE));
-        // A host that wants the client's certificate is the one thing that an allowlist leaves alone.
-        let is_by_name = dial.is_by_name() && !(route == Route::Judged && is_tls);
+        // The kernel judges a host that wants the client's certificate, and a tool that is not HTTP.
+        let is_opaque = route == Route::Judged && is_tls;
+        if is_opaque && dial.is_by_name() && !self.may_pass_unseen(dial) {
+            return reset(&self.client);
+        }
+        let is_by_name = dial.is_by_name() && !is_opaque;
         let opening = match route {
-            _ if is_tls => Opening::Other,
-            Route::Other | Route::Judged if is_by_name => self.opening(PATIENCE).await,
-            Route::Other => self.opening(SILENCE).await,
+            Route::Other | Route::Judged if !is_tls => {
+                self.opening(if is_by_name { PATIENCE } else { SILENCE }).await
+            }
             _ => Opening::Other,
         };
         let host = if let Opening::Http(host) = &opening { host.clone() } else { None };
@@ -152,6 +156,8 @@ impl Greeting {
         let provider = match route {
             Route::Provider => Some(dial.provider),
             Route::Other => named(),
+            // It has hidden its method from the kernel, and pays twice for that.
+            Route::Judged if matches!(opening, Opening::Http(_)) => Some(dial.provider),
             Route::Reading | Route::Judged => None,
         };
         // A web server may take for HTTP what is not quite that.
@@ -174,6 +180,20 @@ impl Greeting {
         if self.pass_through(name.as_deref()).await.is_err() {
             reset(&self.client);
         }
+    }
+
+    fn may_pass_unseen(&self, dial: Dial) -> bool {
+        let (shared, view) = (&self.way.shared, self.way.shared.view());
+        let Some(seller) = view.provider(dial.provider).filter(|s| !s.names_an_opaque_host) else {
+            return true;
+        };
+        shared.turn_away(dial.agent, Counter::ConnectionsRefused, Cause::NotAllowed);
+        shared.note(format!(
+            "a host of {} that wants a client certificate cannot be metered, so an allowlist refuses \
+             it until it is written under `client-certificate-hosts`",
+            seller.name
+        ));
+        false
     }
 
     async fn pass_through(&mut self, name: Option<&str>) -> io::Result<()> {
@@ -209,39 +229,6 @@ impl Greeting {
                 return opening;
             }
         }
-    }
-}
-
-/// How a connection without TLS starts.
-#[derive(PartialEq, Eq)]
-enum Opening {
-    /// With the host that the first request is for, by its target or else its `Host`.
-    Http(Option<String>),
-    Unfinished,
-    Other,
-}
-
-impl Opening {
-    fn of(bytes: &[u8]) -> Self {
-        let mut headers = [httparse::EMPTY_HEADER; 128];
-        let mut request = httparse::Request::new(&mut headers);
-        match request.parse(bytes) {
-            // No method is in lower case, and another protocol's client may be waiting for an answer.
-            Ok(httparse::Status::Partial) if bytes.first().is_some_and(u8::is_ascii_lowercase) => {
-                return Self::Other;
-            }
-            Ok(httparse::Status::Partial) => return Self::Unfinished,
-            Ok(httparse::Status::Complete(_)) => {}
-            Err(_) if request.version.is_some() || bytes.starts_with(session::H2_PREFACE) => {
-                return Self::Http(None);
-            }
-            Err(_) => return Self::Other,
-        }
-        let target =
-            request.path.and_then(|path| path.parse::<http::Uri>().ok()?.into_parts().authority);
-        let header = request.headers.iter().find(|header| header.name.eq_ignore_ascii_case("host"));
-        let authority = target.or_else(|| Authority::try_from(header?.value).ok());
-        Self::Http(authority.map(|authority| session::bare_host(&authority)))
     }
 }
 

@@ -9,6 +9,7 @@ mod body;
 mod exchange;
 mod greeting;
 mod listeners;
+mod opening;
 mod relay;
 mod room;
 mod session;

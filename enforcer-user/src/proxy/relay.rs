@@ -13,7 +13,8 @@ use http_body_util::{BodyExt as _, Either};
 use hyper::body::{Frame, Incoming};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use tokio::io::copy_bidirectional;
+use tokio::io::{AsyncRead, AsyncReadExt as _, AsyncWrite, AsyncWriteExt as _};
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::exchange::{Reply, hosts_of, outdated, refuse, size_of_headers, strip, whole};
 use super::session::Session;
@@ -39,10 +40,18 @@ pub(super) async fn answer(
     let is_grpc = provider::Request::is_grpc(&head);
     let passing = async {
         check_hosts(&session, &view, terms, &head)?;
+        let _place =
+            Arc::clone(&session.tenancy.connections).try_acquire_owned().map_err(|_| {
+                Refusal::error(
+                    &terms.name,
+                    StatusCode::SERVICE_UNAVAILABLE,
+                    "it has too many connections open",
+                )
+            })?;
         let toll = admit(&session, terms, &head).await?;
         let in_call = [in_call, session.shared.relaying.begin()];
         let errand =
-            Errand { session: Arc::clone(&session), toll, sender: None, _in_call: in_call };
+            Errand { session: Arc::clone(&session), toll, sender: None, _in_call: in_call, _place };
         errand.run(head, body).await.map_err(|error| {
             let whom = session.name.as_deref().unwrap_or("an allowed address");
             Refusal::error(
@@ -105,6 +114,8 @@ struct Errand {
     toll: Option<Admitted>,
     sender: Option<Sender>,
     _in_call: [InCall; 2],
+    /// Each stream of a client's may need a connection of its own to the server.
+    _place: OwnedSemaphorePermit,
 }
 
 impl Errand {
@@ -140,16 +151,17 @@ impl Errand {
         Ok(Response::from_parts(head, Either::Right(body.boxed())))
     }
 
-    /// A WebSocket is one call. Its bytes are counted when it ends.
+    /// A WebSocket is one call.
     async fn splice(self, client: OnUpgrade, server: OnUpgrade) {
         let Ok((client, server)) = tokio::try_join!(client, server) else { return };
-        let (mut client, mut server) = (TokioIo::new(client), TokioIo::new(server));
+        let [(from_client, to_client), (from_server, to_server)] =
+            [client, server].map(|end| tokio::io::split(TokioIo::new(end)));
+        let carry = self.carrier();
+        let outwards = pump(from_client, to_server, |size| carry(size, 0));
+        let inwards = pump(from_server, to_client, |size| carry(0, size));
         tokio::select! {
             () = self.session.tenancy.ended.notified(), if self.toll.is_some() => {}
-            copied = copy_bidirectional(&mut client, &mut server) => {
-                let (sent, received) = copied.unwrap_or_default();
-                self.carrier()(sent as usize, received as usize);
-            }
+            _ = async { tokio::try_join!(outwards, inwards) } => {}
         }
     }
 
@@ -166,6 +178,21 @@ impl Drop for Errand {
     fn drop(&mut self) {
         self.sender.take().into_iter().for_each(|sender| self.session.upstream.give_back(sender));
     }
+}
+
+async fn pump(
+    mut from: impl AsyncRead + Unpin,
+    mut to: impl AsyncWrite + Unpin,
+    count: impl Fn(usize),
+) -> std::io::Result<()> {
+    let mut piece = Vec::with_capacity(16 * 1024);
+    while from.read_buf(&mut piece).await? != 0 {
+        count(piece.len());
+        to.write_all(&piece).await?;
+        to.flush().await?;
+        piece.clear();
+    }
+    to.shutdown().await
 }
 
 fn counted(frame: Frame<Bytes>, count: impl FnOnce(usize)) -> Frame<Bytes> {

@@ -28,7 +28,7 @@ use super::{PATIENCE, Shared, exchange, relay};
 const LONGEST_IDLE: Duration = Duration::from_secs(300);
 const LARGEST_HEAD: usize = 128 * 1024;
 const MOST_STREAMS: u32 = 1024;
-pub(super) const H2_PREFACE: &[u8] = b"PRI * HTTP/2";
+const H2_PREFACE: &[u8] = b"PRI * HTTP/2";
 
 /// What the greeting has found out.
 pub(super) struct Start {

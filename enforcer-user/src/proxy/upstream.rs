@@ -21,6 +21,7 @@ use parking_lot::Mutex;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncReadExt as _, AsyncWrite, AsyncWriteExt as _};
 use tokio::net::{TcpSocket, TcpStream, lookup_host};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout};
 use tokio_rustls::TlsConnector;
 
@@ -48,6 +49,8 @@ pub(super) struct Way {
     pub(super) peer: SocketAddr,
     /// The client's `CONNECT` request, if `peer` is a proxy.
     pub(super) tunnel: Option<Bytes>,
+    /// One of the agent's connections, for as long as anything uses this one.
+    pub(super) _place: OwnedSemaphorePermit,
 }
 
 impl Way {

@@ -110,6 +110,7 @@ pub(super) struct Seller {
     pub(super) id: AccountId,
     pub(super) name: Name,
     pub(super) is_tool: bool,
+    pub(super) names_an_opaque_host: bool,
     pub(super) api: Api,
     pub(super) id_in_table: Option<&'static str>,
     pub(super) ask_for_usage: bool,
@@ -146,6 +147,7 @@ impl View {
         let providers = policy.destinations().map(|(scope, provider)| Seller {
             id: id(scope.clone()),
             is_tool: scope.kind == Kind::Tool,
+            names_an_opaque_host: provider.names_an_opaque_host(),
             name: scope.name,
             api: provider.api,
             id_in_table: provider.seller,
