@@ -292,7 +292,8 @@ with connect('wss://{DOCS}/v1/responses') as socket:
 
     sandbox.resolve("mtls.api.openai.com", &[PROVIDER]);
     reload(&sandbox, &policy("allow: docs.example.com"))?;
-    assert_eq!(visit(&guest, "mtls.api.openai.com", "")?, [ABORTED], "its TLS could hide anything");
+    assert_ne!(visit(&guest, "mtls.api.openai.com", "")?, [OK], "its TLS could hide anything");
+    assert_eq!(sandbox.provider.tally("mtls.api.openai.com").requests, 0);
     Ok(())
 }
 
