@@ -18,6 +18,8 @@ use crate::proxy::{Proxy, Teller, View};
 const PORTS: std::ops::Range<u64> = 61_000..65_535;
 /// How long the kernel lets a first connect wait for a daemon that has stopped saying it is alive.
 const HEARTBEAT: Nanos = Nanos::from_secs(3);
+/// The same while the verifier holds the daemon up, which on a busy host takes longer than that.
+const STALL: Nanos = Nanos::from_secs(30);
 /// A network that its agents have left is let go of within this time.
 const SWEEP: Nanos = Nanos::from_secs(10);
 
@@ -104,6 +106,19 @@ impl Metering {
     pub(super) fn beat(&self, records: &Records, now: Nanos) -> Result<bool> {
         records.config()?.alive_until.set((now + HEARTBEAT).0);
         Ok(self.cgroups.is_some() && now >= self.sweep_at)
+    }
+
+    /// Does work that may load programs. A first connect waits through it, and is not refused.
+    pub(super) fn beat_through(
+        records: &Records,
+        now: Nanos,
+        work: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let (alive_until, started) = (&records.config()?.alive_until, std::time::Instant::now());
+        alive_until.set((now + STALL).0);
+        let outcome = work();
+        alive_until.set((now + Nanos::from(started.elapsed()) + HEARTBEAT).0);
+        outcome
     }
 
     /// Has the next beat look for new networks. A flood of calls thus costs one look a beat.

@@ -7,6 +7,7 @@ use enforcer_common::layout::CAPTURE_LASTS;
 use enforcer_common::{AccountId, Nanos};
 
 use super::engine::{Duty, Engine};
+use super::metering::Metering;
 use crate::control::Outlook;
 use crate::discovery::{Providers, Roster, tenants};
 use crate::kernel::WayAround;
@@ -50,8 +51,9 @@ impl Engine {
     /// Brings the guards in line with the interfaces, and makes room in the maps that agents fill.
     pub(super) fn guard(&mut self, now: Now) {
         let (records, placement) = (&self.accounts.records, &mut self.placement);
-        let outcome = (self.guarding)
-            .converge(&self.roster, &mut placement.hooks, &placement.cgroups, records, now.boot)
+        let (hooks, cgroups) = (&mut placement.hooks, &placement.cgroups);
+        let converge = || self.guarding.converge(&self.roster, hooks, cgroups, records, now.boot);
+        let outcome = Metering::beat_through(records, now.boot, converge)
             .and_then(|()| self.fences.tend(records, now.boot));
         self.guarding.tend(&self.roster, records, now.boot);
         self.report(Duty::Guards, outcome.context("cannot keep the guards in place"));
