@@ -41,8 +41,12 @@ pub struct Account {
     /// Entries that it has in the maps that agents can fill: addresses learned, and guarded flows.
     pub learned: Word,
     pub conduits: Word,
+    /// Until then it is as in a dry run. A time, so that `suspend` ends with no daemon too.
+    pub suspended_until: Word,
+    /// Metered calls under way in this scope, those of a daemon that is draining included.
+    pub under_way: Word,
     _spare: [u64; 32],
-    _more_spare: [u64; 11],
+    _more_spare: [u64; 9],
 }
 
 impl Account {
@@ -62,13 +66,18 @@ impl Account {
     }
 
     #[inline(always)]
-    pub fn is_enforced(&self) -> bool {
-        self.dry_run.get() == 0
+    pub fn is_suspended(&self, now: Nanos) -> bool {
+        now.0 < self.suspended_until.get()
     }
 
     #[inline(always)]
-    pub fn is_isolated(&self) -> bool {
-        self.paused.get() == Pause::Isolated as u32 && self.is_enforced()
+    pub fn is_enforced(&self, now: Nanos) -> bool {
+        (self.dry_run.get() == 0) & !self.is_suspended(now)
+    }
+
+    #[inline(always)]
+    pub fn is_isolated(&self, clock: impl FnOnce() -> Nanos) -> bool {
+        self.paused.get() == Pause::Isolated as u32 && self.is_enforced(clock())
     }
 
     #[inline(always)]
@@ -112,7 +121,7 @@ impl Account {
     /// Counts traffic that no quota could admit. Returns false in a dry run, which lets it by.
     #[inline(always)]
     pub(crate) fn refuse_outright(&self, cause: Cause, now: Nanos) -> bool {
-        let is_enforced = self.is_enforced();
+        let is_enforced = self.is_enforced(now);
         if is_enforced {
             self.turn_away(Counter::ConnectionsRefused, cause, now);
         } else {
@@ -158,7 +167,7 @@ pub enum Mode {
     Metered,
     /// The daemon, and while it is down the kernel.
     MeteredOrKernel,
-    /// Nobody: the cgroup is a provider's own or a sidecar's, whose callers have paid already.
+    /// Nobody: the cgroup is no agent's, or a provider's own or a sidecar's, whose callers have paid.
     Gateway,
     /// The account is a tool's. Its callers pay from their purses, not from their own accounts.
     Tool,

@@ -130,7 +130,7 @@ impl Till {
         first_request: bool,
     ) -> Decision {
         let agent = parties.agent;
-        self.dry_run = agent.dry_run.get() != 0;
+        self.dry_run = !agent.is_enforced(self.now);
         self.refuser = LimitId::NONE;
         self.refuser_counts_connections = false;
         let paused = agent.paused.get() != 0;

@@ -39,8 +39,8 @@ impl Post {
     }
 
     #[inline(always)]
-    pub fn is_isolated(self, maps: &impl Maps) -> bool {
-        self.is_own != 0 && maps.account(self.agent).is_some_and(|agent| agent.is_isolated())
+    pub fn is_isolated(self, maps: &impl Maps, clock: impl FnOnce() -> Nanos) -> bool {
+        self.is_own != 0 && maps.account(self.agent).is_some_and(|agent| agent.is_isolated(clock))
     }
 
     /// For a frame that is neither IP nor ARP, and might be unwrapped to a call further on.
@@ -280,7 +280,7 @@ impl<W: Link> Frame<W> {
         // The kernel's own resets and last acknowledgements have no socket either.
         if self.headers.segment.len == 0 && !self.headers.segment.syn {
             let passes = agent.fence.get() == 0
-                || !agent.is_enforced()
+                || !agent.is_enforced(clock())
                 || self.wire.cgroup() == CgroupId::default();
             return Ok(Some(if passes { Ruling::Pass } else { Ruling::Drop }));
         }

@@ -91,7 +91,9 @@ pub struct Config {
     pub alive_until: Word,
     /// Until then the daemon is looking up new names, so an unknown address waits to be refused.
     pub resolving_until: Word,
-    _spare: [u64; 5],
+    /// What each account's field of this name is set to.
+    pub suspended_until: Word,
+    _spare: [u64; 4],
 }
 
 impl Config {

@@ -51,7 +51,7 @@ fn enforcer_to(ctx: TcContext) -> i32 {
 #[xdp(frags)]
 fn enforcer_cut(ctx: XdpContext) -> u32 {
     let is_isolated =
-        post(field!(ctx.ctx, ingress_ifindex)).is_some_and(|p| p.is_isolated(&Kernel));
+        post(field!(ctx.ctx, ingress_ifindex)).is_some_and(|p| p.is_isolated(&Kernel, now));
     if is_isolated { xdp_action::XDP_DROP } else { xdp_action::XDP_PASS }
 }
 
@@ -61,7 +61,7 @@ fn guard(skb: *mut __sk_buff, is_leaving: bool) -> i32 {
     let Some(post) = post(interface) else {
         return NEXT;
     };
-    if post.is_isolated(&Kernel) {
+    if post.is_isolated(&Kernel, now) {
         return SHOT;
     }
     let is_seen = !is_leaving || (post.has_no_hooks == 0 && is_from_inet_socket(skb));

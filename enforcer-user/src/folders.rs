@@ -1,6 +1,7 @@
-//! The three folders that make up one installation.
+//! The folders that make up one installation.
 
 use std::fs::{DirBuilder, File, TryLockError};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{DirBuilderExt as _, MetadataExt as _};
 use std::path::{Path, PathBuf};
 
@@ -36,6 +37,9 @@ pub(crate) struct Folders {
         default_value = "/sys/fs/bpf/enforcer"
     )]
     pub(crate) pin_dir: PathBuf,
+    /// A CA to use in place of the host's own: tls.crt, tls.key and, for a rotation, ca.crt
+    #[arg(long, global = true, value_name = "DIR", env = "ENFORCER_CA_DIR")]
+    pub(crate) ca_dir: Option<PathBuf>,
 }
 
 impl Folders {
@@ -47,7 +51,8 @@ impl Folders {
             ("--pin-dir", &self.pin_dir),
         ];
         let mut all = Vec::new();
-        for (flag, folder) in flags {
+        for (flag, folder) in flags.into_iter().chain(self.ca_dir.iter().map(|ca| ("--ca-dir", ca)))
+        {
             all.extend([flag.into(), std::path::absolute(folder)?]);
         }
         Ok(all)
@@ -56,13 +61,38 @@ impl Folders {
 
 /// Folders that no other daemon can use until this is dropped, or its process dies.
 #[derive(Default)]
-pub(crate) struct Locks(Vec<(File, (u64, u64))>);
+pub(crate) struct Locks {
+    held: Vec<(File, (u64, u64))>,
+    /// How many of those, from the first, came from another daemon.
+    handed_over: usize,
+}
 
 /// Another process holds one of the folders.
 #[derive(Debug)]
 pub(crate) struct Busy(PathBuf);
 
 impl Locks {
+    pub(crate) fn handed_over(locks: Vec<OwnedFd>) -> Result<Self> {
+        let identified =
+            |file: File| file.metadata().map(|facts| (file, (facts.dev(), facts.ino())));
+        let held =
+            locks.into_iter().map(File::from).map(identified).collect::<Result<Vec<_>, _>>()?;
+        Ok(Self { handed_over: held.len(), held })
+    }
+
+    pub(crate) fn were_all_handed_over(&self, folders: &[&Path]) -> bool {
+        let mut identities =
+            folders.iter().map(|folder| folder.metadata().map(|f| (f.dev(), f.ino())));
+        identities.all(|id| {
+            id.is_ok_and(|id| self.held.iter().take(self.handed_over).any(|(_, held)| *held == id))
+        })
+    }
+
+    /// Whoever gets these holds the same locks.
+    pub(crate) fn copies(&self) -> std::io::Result<Vec<OwnedFd>> {
+        self.held.iter().map(|(file, _)| file.try_clone().map(OwnedFd::from)).collect()
+    }
+
     /// Makes the folder, for root alone, if it is not there.
     pub(crate) fn take(&mut self, folder: &Path) -> Result<()> {
         let opened = (DirBuilder::new().recursive(true).mode(0o700).create(folder))
@@ -70,11 +100,11 @@ impl Locks {
             .and_then(|file| Ok((file.metadata()?, file)));
         let (facts, file) = opened.with_context(|| format!("cannot use {}", folder.display()))?;
         let identity = (facts.dev(), facts.ino());
-        if self.0.iter().any(|(_, held)| *held == identity) {
+        if self.held.iter().any(|(_, held)| *held == identity) {
             return Ok(());
         }
         match file.try_lock() {
-            Ok(()) => self.0.push((file, identity)),
+            Ok(()) => self.held.push((file, identity)),
             Err(TryLockError::WouldBlock) => bail!(Busy(folder.into())),
             Err(TryLockError::Error(error)) => bail!("cannot lock {}: {error}", folder.display()),
         }
@@ -86,8 +116,8 @@ impl std::fmt::Display for Busy {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(
             f,
-            "another daemon is already running on {}; stop it, or give this one its own \
-             --state-dir, --run-dir and --pin-dir",
+            "another daemon is already running on {}; stop it, replace it with --take-over, or give this \
+             one its own --state-dir, --run-dir and --pin-dir",
             self.0.display()
         )
     }

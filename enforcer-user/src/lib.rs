@@ -5,7 +5,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `policy` | YAML and flags to one validated policy |
+//! | `policy` | YAML, labels and flags to one validated policy |
 //! | `quota` | holds, the queue, breakers, calendar windows and usage, with no I/O |
 //! | `provider` | wire formats and prices, with no I/O |
 //! | `kernel` | programs, maps, links, cgroups, sockets and processes; all the `unsafe` code |
@@ -13,11 +13,13 @@
 //! | `ledger` | SQLite |
 //! | `books` | the ledger and the maps, kept as one |
 //! | `proxy` | metered connections: TLS, HTTP, WebSocket and pass-through |
+//! | `cluster` | what the daemon asks of Kubernetes besides its pods |
 //! | `control` | the Unix socket |
 //! | `daemon`, `cli` | wiring |
 
 mod books;
 mod cli;
+mod cluster;
 mod control;
 mod daemon;
 mod discovery;

@@ -41,3 +41,14 @@ pub(crate) fn dollars(amount: f64) -> String {
 pub(crate) fn mark(is_estimated: bool) -> &'static str {
     if is_estimated { "~" } else { "" }
 }
+
+pub(crate) fn suspension(until: jiff::Timestamp) -> String {
+    format!("suspended until {until}, or `enforcer suspend --end`: everything is admitted")
+}
+
+/// An error and its first cause. The clients of container runtimes repeat that at every level between.
+pub(crate) fn cause(error: &anyhow::Error) -> String {
+    let [top, root] = [error.to_string(), error.root_cause().to_string()];
+    let whole = if top.contains(&root) { top } else { format!("{top}: {root}") };
+    whole.chars().take(500).map(|c| if c.is_control() { ' ' } else { c }).collect()
+}

@@ -95,7 +95,7 @@ pub fn datagram(
         ICMPV6 if is_about_the_link(wire, transport)? => return Ok(Verdict::Pass),
         // The stack sends these unasked, so they are not held against the agent.
         ICMP | IGMP | ICMPV6 => {
-            let passes = !agent.is_enforced() || is_in_range(maps, id, peer.on_every_port());
+            let passes = is_in_range(maps, id, peer.on_every_port()) || !agent.is_enforced(clock());
             return Ok(if passes { Verdict::Pass } else { Verdict::Refuse });
         }
         // Docker has its resolver's port rewritten before this hook sees it.

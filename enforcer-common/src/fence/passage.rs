@@ -76,7 +76,7 @@ impl Passage {
             return Ok(Connect::Pass);
         };
         let (agent, config) = (account(maps, id)?, maps.config().ok_or(Fault::MissingEntry)?);
-        if agent.fence.get() == 0 || !agent.is_enforced() {
+        if agent.fence.get() == 0 || !agent.is_enforced(now) {
             return Ok(Connect::Pass);
         }
         let peer = flow.dialled().unwrap_or_else(|| wire.peer());
@@ -131,7 +131,8 @@ impl Passage {
             Stage::Refused => false,
         };
         if is_due {
-            self.fence = fence;
+            // What a suspension lets by is judged again once it is over.
+            self.fence = fence * u32::from(!agent.is_suspended(now));
             self.judge(maps, wire, flow, agent, config, now);
         }
         Ok(match self.stage {
@@ -197,7 +198,7 @@ impl Passage {
         self.stage = if self.is_reading { Stage::Greeting } else { Stage::Cleared };
 
         let cause = if is_allowed {
-            if !agent.mode().is_metered() || !agent.is_enforced() || is_direct(maps, peer) {
+            if !agent.mode().is_metered() || !agent.is_enforced(now) || is_direct(maps, peer) {
                 return;
             }
             match flow.oversight(config) {
@@ -209,14 +210,14 @@ impl Passage {
                     return;
                 }
             }
-        } else if now.0 < config.resolving_until.get() && agent.is_enforced() {
+        } else if now.0 < config.resolving_until.get() && agent.is_enforced(now) {
             self.stage = Stage::Unjudged;
             return;
         } else {
             self.note_stray(maps, peer, has_name, now);
             Cause::NotAllowed
         };
-        let is_old_news = core::mem::replace(&mut self.is_counted, true) & !agent.is_enforced();
+        let is_old_news = core::mem::replace(&mut self.is_counted, true) & !agent.is_enforced(now);
         if !is_old_news && refuse(agent, cause, now) == Verdict::Refuse {
             self.stage = Stage::Refused;
         }

@@ -35,6 +35,7 @@ impl Flow {
         let (agent, config) = (account(maps, id)?, maps.config().ok_or(Fault::MissingEntry)?);
         if agent.mode().is_metered()
             && destination.is_steered
+            && !agent.is_suspended(now)
             && self.steer(maps, wire, config, id, now)
         {
             return Ok(Connect::Steer(self.listener()));
@@ -62,7 +63,7 @@ impl Flow {
             return Ok(Connect::Pass);
         };
         if let Some(cause) = self.steering.objection_at_connect(agent.mode())
-            && agent.is_enforced()
+            && agent.is_enforced(now)
         {
             agent.refuse_outright(cause, now);
             return Ok(Connect::Refuse);
@@ -126,7 +127,7 @@ impl Flow {
             probe: false,
         };
 
-        let is_enforced = opening || agent.is_enforced();
+        let is_enforced = opening || agent.is_enforced(sent.till.now);
         if agent.mode().is_metered()
             && !self.hello.is_opaque()
             && is_enforced

@@ -1,7 +1,7 @@
 //! Verdicts that need nothing but an address.
 
 use super::Verdict;
-use crate::account::Cause;
+use crate::account::{Cause, Mode};
 use crate::host::account;
 use crate::layout::{Endpoint, Listing};
 use crate::packet::{IPV6_FRAGMENT, TCP, Transport, UDP};
@@ -61,7 +61,7 @@ pub fn datagram(
     }
     let config = maps.config().ok_or(Fault::MissingEntry)?;
     let agent = account(maps, owner::at_once(wire, config))?;
-    let refused = agent.refuse_outright(Cause::NotTcp, clock());
+    let refused = agent.mode() != Mode::Gateway && agent.refuse_outright(Cause::NotTcp, clock());
     Ok(if refused { Verdict::Refuse } else { Verdict::Pass })
 }
 

@@ -12,22 +12,23 @@ use super::Books;
 use crate::kernel::{Directory, Records};
 use crate::ledger::{Ledger, Standing};
 use crate::policy::{Agent, Kind, Name, Policy, Scope};
-use crate::quota::{self, Breaker, Calendar, Now, applied};
+use crate::quota::{Breaker, Calendar, Now, applied};
 
 /// A packet held for longer may not be sent again before TCP gives up.
 const LONGEST_HOLD: Nanos = Nanos::from_secs(60);
-/// An agent that has left keeps its buckets this long, so that coming back gives no fresh burst.
-const KEPT_IDLE: Nanos = Nanos::from_secs(3600);
 
 pub(crate) struct Accounts {
     pub(crate) records: Records,
     pub(crate) directory: Directory,
     pub(crate) ledger: Ledger,
     pub(crate) calendar: Calendar,
-    standings: BTreeMap<Scope, Standing>,
+    /// Of the accounts that are open. The others are read from the ledger when they are needed.
+    pub(super) standings: BTreeMap<Scope, Standing>,
     zone: TimeZone,
     /// The scopes of the policy and of the runs.
-    in_use: BTreeSet<Scope>,
+    pub(super) in_use: BTreeSet<Scope>,
+    /// The agents that came from labels, and still have an account.
+    pub(crate) fleeting: BTreeSet<Name>,
 }
 
 impl Accounts {
@@ -43,6 +44,7 @@ impl Accounts {
             calendar: Calendar::at(now.wall, zone)?,
             zone: zone.clone(),
             in_use: BTreeSet::new(),
+            fleeting: BTreeSet::new(),
             records,
             ledger,
         })
@@ -50,6 +52,15 @@ impl Accounts {
 
     pub(crate) fn books(&mut self) -> Books<'_> {
         Books::new(&self.ledger, &self.records, self.directory.accounts(), &mut self.standings)
+    }
+
+    /// The books with the agents that have left, too.
+    pub(crate) fn whole_books(&mut self) -> Books<'_> {
+        // Those that are open can be paused and read with a broken ledger too.
+        for (scope, standing) in self.ledger.standings().unwrap_or_default() {
+            self.standings.entry(scope).or_insert(standing);
+        }
+        self.books()
     }
 
     pub(crate) fn fold(&mut self, now: Now) -> Result<Vec<Scope>> {
@@ -66,6 +77,11 @@ impl Accounts {
     ) -> Result<()> {
         // What was spent so far belongs to the teams as they were.
         self.fold(now)?;
+        for (scope, _) in policy.limits_of(agents.iter()) {
+            if self.directory.find(&scope).is_none() && !self.standings.contains_key(&scope) {
+                self.standings.extend(self.ledger.standing(&scope)?);
+            }
+        }
         self.books().enrol(agents.iter().map(|(name, agent)| (name, agent.team.as_ref())))?;
         self.zone = policy.timezone.clone();
         self.calendar = Calendar::at(now.wall, &self.zone)?;
@@ -95,8 +111,8 @@ impl Accounts {
             let mut binding = own.clone();
             match (scope.kind, agents.get(&scope.name), policy.providers.get(&scope.name)) {
                 (Kind::Agent, Some(agent), _) => {
-                    let team = agent.team.iter().map(|team| Scope::new(Kind::Team, team));
-                    let shared = team.chain([Scope::org()]).filter_map(|scope| defined.get(&scope));
+                    let above = Scope::above(&scope.name, agent.team.as_ref());
+                    let shared = above.iter().flatten().filter_map(|scope| defined.get(scope));
                     binding.extend(shared.flat_map(|(_, limits)| limits));
                     configure(account, agent);
                 }
@@ -108,7 +124,7 @@ impl Accounts {
                         .set(provider.api.stream_bytes_per_token());
                 }
                 (Kind::Tool, ..) => account.set_mode(Mode::Tool),
-                // It stands for the cgroups of sidecars.
+                // It stands for the cgroups of sidecars, and of containers that are no agents.
                 (Kind::Org, ..) => account.set_mode(Mode::Gateway),
                 _ => {}
             }
@@ -141,17 +157,6 @@ impl Accounts {
         self.directory.accounts().iter().filter_map(purse).collect()
     }
 
-    /// Charges what a dead daemon had set aside for its calls, and returns whose that was.
-    pub(crate) fn forfeit_holds(&self, now: Now) -> Result<Vec<(Scope, quota::Amount)>> {
-        let forfeited =
-            quota::forfeit(&self.records, self.directory.accounts().values().copied(), now.boot);
-        let mut named = Vec::new();
-        for (id, amount) in forfeited {
-            named.extend(self.records.scope_of(id)?.map(|scope| (scope, amount)));
-        }
-        Ok(named)
-    }
-
     /// Starts the new day, if one has begun. Returns whether it did.
     pub(crate) fn roll_over(&mut self, now: Now) -> Result<bool> {
         if self.calendar.holds_at(now.wall) {
@@ -170,26 +175,6 @@ impl Accounts {
             forgive(self.records.account(id)?);
         }
         Ok(true)
-    }
-
-    /// Frees the records of agents and teams that left long ago. Call it after a fold.
-    pub(crate) fn reclaim(&mut self, now: Now) -> Result<()> {
-        let mut idle = Vec::new();
-        for (scope, &id) in self.directory.accounts() {
-            // An open connection keeps its provider's id, so that record is never reused.
-            if matches!(scope.kind, Kind::Provider | Kind::Tool) || self.in_use.contains(scope) {
-                continue;
-            }
-            let account = self.records.account(id)?;
-            let refilled =
-                |id| self.records.limit(id).is_ok_and(|limit| limit.bucket.is_full(now.boot));
-            if now.boot - Nanos(account.last_active.get()) > KEPT_IDLE
-                && applied(account).all(refilled)
-            {
-                idle.push(scope.clone());
-            }
-        }
-        idle.iter().try_for_each(|scope| self.directory.close(&self.records, scope))
     }
 
     fn open(&mut self, scope: &Scope, now: Now) -> Result<AccountId> {
@@ -216,7 +201,7 @@ impl Accounts {
         let accounts = self.directory.accounts().iter();
         let left = accounts.filter(|(scope, _)| !self.in_use.contains(scope));
         for (kind, id) in left.map(|(scope, &id)| (scope.kind, id)).collect::<Vec<_>>() {
-            let kept = if matches!(kind, Kind::Agent | Kind::Purse) {
+            let kept = if matches!(kind, Kind::Agent | Kind::Purse | Kind::Namespace) {
                 Directory::own(&self.records, id)?
             } else {
                 Vec::new()

@@ -6,6 +6,7 @@
 mod accounts;
 mod blocks;
 mod budgets;
+mod reclaim;
 mod stats;
 
 use std::collections::BTreeMap;
@@ -120,7 +121,7 @@ impl<'a> Books<'a> {
         self.accounts.get(&Scope::agent(agent)).copied()
     }
 
-    /// The usage of each scope from `since` on. A team and the org have their agents' usage.
+    /// The usage of each scope from `since` on. A team, a namespace and the org have their agents' usage.
     pub(crate) fn usage(
         &self,
         since: Timestamp,
@@ -132,9 +133,9 @@ impl<'a> Books<'a> {
         for spend in
             self.ledger.spend(since, of)?.into_iter().chain(recent.map(|entry| entry.spend))
         {
-            let team = spend.team.map(|team| Scope::new(Kind::Team, &team));
-            let org = (spend.scope.kind == Kind::Agent).then(Scope::org);
-            for scope in [spend.scope].into_iter().chain(team).chain(org) {
+            let above = Scope::above(&spend.scope.name, spend.team.as_ref());
+            let above = (spend.scope.kind == Kind::Agent).then_some(above).into_iter().flatten();
+            for scope in above.flatten().chain([spend.scope]) {
                 *totals.entry(scope).or_default() += spend.usage;
             }
         }

@@ -20,6 +20,8 @@ use crate::text::count;
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Stats {
     pub(crate) agents: Vec<AgentStats>,
+    /// Until then everything is admitted.
+    pub(crate) suspended_until: Option<Timestamp>,
 }
 
 /// Totals since the name was first seen.
@@ -174,7 +176,8 @@ impl Books<'_> {
             Ok(AgentStats { tools, ..self.agent_stats(scope, &scope.name, usage, now)? })
         };
         let agents = scopes.into_iter().map(agent).collect::<Result<_>>()?;
-        Ok(Stats { agents })
+        let suspension = self.records.map(|records| records.suspension(now)).transpose()?;
+        Ok(Stats { agents, suspended_until: suspension.flatten() })
     }
 
     /// `scope` is the agent `name` itself, or one of its purses.
@@ -194,8 +197,10 @@ impl Books<'_> {
                 .blocked_by
                 .extend((standing.paused != Pause::Running).then(|| Block::paused(name))),
         }
+        let is_suspended =
+            self.records.is_some_and(|r| r.suspension(now).is_ok_and(|at| at.is_some()));
         stats.state = match stats.blocked_by.first().map(|block| block.reason) {
-            _ if stats.dry_run => "active",
+            _ if stats.dry_run || is_suspended => "active",
             None | Some(Reason::Protocol) => "active",
             Some(Reason::Rate) => "limited",
             Some(Reason::Breaker) => "breaker-open",

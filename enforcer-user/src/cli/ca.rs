@@ -1,11 +1,14 @@
+use std::fs;
+use std::os::unix::fs::PermissionsExt as _;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 
 use super::print;
 use crate::folders::Folders;
 use crate::kernel::host;
-use crate::proxy::Authority;
+use crate::proxy::{Authority, Trust};
 
 /// Print the certificate that a metered agent must trust
 ///
@@ -15,17 +18,44 @@ use crate::proxy::Authority;
 #[command(after_help = "\
 Example:
   sudo enforcer ca --bundle > bundle.pem    # for SSL_CERT_FILE, REQUESTS_CA_BUNDLE, CURL_CA_BUNDLE, AWS_CA_BUNDLE
-  sudo enforcer ca > ca.pem                 # for NODE_EXTRA_CA_CERTS")]
+  sudo enforcer ca > ca.pem                 # for NODE_EXTRA_CA_CERTS
+  sudo enforcer ca --write /etc/enforcer-ca
+  docker run -v /etc/enforcer-ca:/etc/enforcer-ca:ro --env-file /etc/enforcer-ca/env ...")]
 pub(super) struct Args {
     /// Print the system's roots first, for settings that replace a client's own
     #[arg(long)]
     bundle: bool,
+    /// Write bundle.pem, ca.pem and env there instead, for a container to mount at /etc/enforcer-ca
+    #[arg(long, value_name = "DIR", conflicts_with = "bundle")]
+    write: Option<PathBuf>,
 }
 
 pub(super) fn run(folders: &Folders, args: &Args) -> Result<ExitCode> {
     host::require_root()?;
-    let authority = Authority::open(&folders.state_dir)?;
-    let roots = if args.bundle { crate::proxy::system_roots_pem() } else { String::new() };
-    print((roots + &authority.certificate_pem()).trim_end())?;
+    let trust = Trust::in_authority(&Authority::open(folders)?);
+    match &args.write {
+        Some(folder) => {
+            write(&trust, folder)
+                .with_context(|| format!("cannot write to {}", folder.display()))?;
+        }
+        None => print(if args.bundle { &trust.bundle } else { &trust.certificates }.trim_end())?,
+    }
     Ok(ExitCode::SUCCESS)
+}
+
+/// A container may run as any user, and may be reading the files now.
+fn write(trust: &Trust, folder: &Path) -> Result<()> {
+    if !folder.exists() {
+        fs::create_dir_all(folder)?;
+        fs::set_permissions(folder, fs::Permissions::from_mode(0o755))?;
+    }
+    let variables = Trust::variables().into_iter().map(|(name, path)| format!("{name}={path}\n"));
+    let variables: String = variables.collect();
+    for (name, text) in trust.files().into_iter().chain([("env", variables.as_str())]) {
+        let file = tempfile::NamedTempFile::new_in(folder)?;
+        fs::write(&file, text)?;
+        fs::set_permissions(&file, fs::Permissions::from_mode(0o644))?;
+        file.persist(folder.join(name))?;
+    }
+    Ok(())
 }

@@ -25,7 +25,10 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
     for (scope, limits) in policy.limits_of(policy.agents.iter()) {
         let agent = policy.agents.get(&scope.name).filter(|_| scope.kind == Kind::Agent);
         let notes = match agent {
-            Some(_) if scope.name == Name::unclassified() && policy.roots.is_empty() => continue,
+            Some(_) if scope.name == Name::unclassified() && !policy.has_strangers() => continue,
+            Some(_) if scope.name == Name::unclassified() && policy.roots.is_empty() => {
+                " (containers that are not known yet)".into()
+            }
             Some(_) if scope.name == Name::unclassified() => {
                 format!(" (the rest of {})", list(&policy.roots))
             }
@@ -35,8 +38,10 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
                 let cgroups = agent.cgroups.iter().map(|path| path.as_str());
                 let place = if agent.is_placed() {
                     list(cgroups.chain(agent.interfaces.iter().map(String::as_str)))
-                } else {
+                } else if policy.discovery.is_empty() {
                     "only under `run`".into()
+                } else {
+                    "by label, or under `run`".into()
                 };
                 format!(" ({place}{})", team.chain(egress).collect::<String>())
             }
@@ -48,6 +53,12 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
             None => String::new(),
         };
         print(format_args!("  {scope}{notes}: {limits}"))?;
+    }
+    if let Some(limits) = policy.limits_of_any_namespace() {
+        print(format_args!("  each other namespace: {limits}"))?;
+    }
+    if !policy.discovery.is_empty() {
+        print(format_args!("  labels from {}", list(&policy.discovery)))?;
     }
     for warning in policy.advice(policy.agents.iter()) {
         print(format_args!("warning: {warning}"))?;

@@ -2,6 +2,7 @@ use std::fs::File;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use tracing_subscriber::filter::{LevelFilter, Targets};
@@ -9,8 +10,10 @@ use tracing_subscriber::fmt::writer::BoxMakeWriter;
 use tracing_subscriber::layer::SubscriberExt as _;
 use tracing_subscriber::util::SubscriberInitExt as _;
 
+use crate::cluster::DaemonSetName;
 use crate::daemon::{self, Options};
 use crate::folders::{Busy, Folders};
+use crate::policy::read_duration;
 
 /// The exit status of a transient daemon that found another one on its folders.
 pub(super) const BUSY: u8 = 75;
@@ -27,14 +30,38 @@ pub(super) struct Args {
     /// error, warn, info, or debug, which adds the hooks' own diagnostics
     #[arg(long, value_name = "LEVEL", env = "ENFORCER_LOG", default_value = "info")]
     log_level: LevelFilter,
+    /// Replace a daemon that is running on these folders, with no gap; SIGUSR2 does so with itself
+    #[arg(long, env = "ENFORCER_TAKE_OVER")]
+    take_over: bool,
+    /// How long this daemon's connections may go on once another has replaced it
+    #[arg(long, value_name = "TIME", env = "ENFORCER_DRAIN", default_value = "5m", value_parser = read_duration)]
+    drain: Duration,
+    /// Kubernetes: this node's name [default: the host's name]
+    #[arg(long, value_name = "NAME", env = "ENFORCER_NODE")]
+    node: Option<String>,
+    /// Kubernetes: detach when this DaemonSet is deleted, and exit only when told to
+    #[arg(long, value_name = "NAMESPACE/NAME", env = "ENFORCER_DAEMONSET", value_parser = DaemonSetName::new)]
+    daemonset: Option<DaemonSetName>,
+    /// Kubernetes: take this taint off the node once the daemon is enforcing
+    #[arg(long, value_name = "KEY")]
+    remove_taint: Option<String>,
     /// Started by `run`: log to the run folder, and leave with the last agent
     #[arg(long, hide = true)]
     transient: bool,
 }
 
 pub(super) fn run(folders: &Folders, args: Args) -> Result<ExitCode> {
-    let options =
-        Options { policy: args.policy.filter(|_| !args.transient), transient: args.transient };
+    let host = nix::sys::utsname::uname()?.nodename().to_string_lossy().to_lowercase();
+    // A daemon that `run` starts must not be swayed by its caller's variables.
+    let options = Options {
+        policy: args.policy.filter(|_| !args.transient),
+        transient: args.transient,
+        take_over: args.take_over && !args.transient,
+        drain: args.drain,
+        node: args.node.unwrap_or(host),
+        daemonset: args.daemonset.filter(|_| !args.transient),
+        remove_taint: args.remove_taint,
+    };
     let start_log = || {
         let writer = if args.transient {
             let path = folders.run_dir.join("daemon.log");

@@ -10,6 +10,7 @@ mod pause;
 mod run;
 mod stats;
 mod status;
+mod suspend;
 
 use std::io::{self, ErrorKind, Write as _};
 use std::process::ExitCode;
@@ -65,6 +66,7 @@ enum Command {
     },
     /// Lift a pause or an isolation, and close the agent's breaker
     Resume(pause::Args),
+    Suspend(suspend::Args),
     /// Remove all hooks and pins, and stop the daemon
     ///
     /// Nothing else takes enforcement off: hooks outlive the daemon. The ledger stays, so budgets
@@ -105,6 +107,7 @@ pub fn main() -> ExitCode {
         Command::Doctor => doctor::run(&folders),
         Command::Pause { agent, isolate } => pause::run(&folders, agent, true, isolate),
         Command::Resume(args) => pause::run(&folders, args, false, false),
+        Command::Suspend(args) => suspend::run(&folders, &args),
         Command::Detach => detach::run(&folders),
         Command::ListPrice { model } => list_price(&model),
         Command::Completions { shell } => completions(shell),

@@ -45,6 +45,8 @@ pub(super) fn run(
     for agent in &stats.agents {
         if paused && agent.dry_run {
             say(format_args!("warning: agent {name} is in a dry run, so nothing is refused"));
+        } else if let Some(until) = stats.suspended_until.filter(|_| paused) {
+            say(format_args!("warning: enforcement is {}", crate::text::suspension(until)));
         } else if paused && !agent.in_kernel {
             say("warning: no hooks are in force for it; the pause holds as soon as they are");
         } else if let Some(block) = agent.blocked_by.first().filter(|_| !paused) {

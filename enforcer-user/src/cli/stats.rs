@@ -11,7 +11,7 @@ use crate::control::Request;
 use crate::folders::Folders;
 use crate::kernel::host;
 use crate::policy::Name;
-use crate::text::{dollars, mark, size};
+use crate::text::{dollars, mark, size, suspension};
 
 /// Show each agent's counters, and what holds it back until when
 ///
@@ -71,7 +71,9 @@ fn table(stats: &Stats, exposure: &Exposure, now: Timestamp) -> String {
         "TOKENS",
         "SPEND",
     ]);
-    let mut notes = String::new();
+    let suspension =
+        stats.suspended_until.map(|until| format!("\nenforcement is {}", suspension(until)));
+    let mut notes = suspension.unwrap_or_default();
     for agent in &stats.agents {
         let AgentStats { name, connections, requests, .. } = agent;
         let tokens_mark = mark(!agent.is_metered() || agent.estimated_tokens != 0);

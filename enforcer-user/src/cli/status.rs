@@ -5,8 +5,8 @@ use anyhow::Result;
 use super::{exit_code, exposure, print};
 use crate::control::{self, Request, Status, Unreachable};
 use crate::folders::Folders;
-use crate::kernel::{Pins, host};
-use crate::text::count;
+use crate::kernel::{Pins, Records, host, process};
+use crate::text::{count, suspension};
 
 /// Say whether the hooks and the current policy are in force
 ///
@@ -17,6 +17,17 @@ pub(super) struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Answer a container's probe, and skip the search for ways around
+    #[arg(long, value_name = "PROBE")]
+    probe: Option<Probe>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Probe {
+    /// The daemon in this very container is enforcing
+    Ready,
+    /// A daemon answers
+    Live,
 }
 
 pub(super) fn run(folders: &Folders, args: &Args) -> Result<ExitCode> {
@@ -25,8 +36,17 @@ pub(super) fn run(folders: &Folders, args: &Args) -> Result<ExitCode> {
         Err(error) if error.is::<Unreachable>() => without_daemon(folders, &error)?,
         answer => answer?,
     };
-    if status.daemon_pid.is_some() {
-        status.warnings.extend(exposure::warnings(&exposure::find(folders, None)?));
+    match (status.daemon_pid, args.probe) {
+        (Some(_), None) => {
+            status.warnings.extend(exposure::warnings(&exposure::find(folders, None)?))
+        }
+        (Some(_), Some(Probe::Live)) => return Ok(ExitCode::SUCCESS),
+        // During an upgrade the other pod's daemon answers on the same socket.
+        (Some(pid), Some(Probe::Ready)) if !process::shares_our_mounts(pid) => {
+            status.enforcing = false;
+            status.problems.push("the daemon in force is another container's".into());
+        }
+        _ => {}
     }
     if args.json {
         print(serde_json::to_string_pretty(&status)?)?;
@@ -53,10 +73,13 @@ pub(super) fn run(folders: &Folders, args: &Args) -> Result<ExitCode> {
 fn without_daemon(folders: &Folders, why: &anyhow::Error) -> Result<Status> {
     let pins = Pins::at(&folders.pin_dir);
     let hooked_cgroups = if pins.exist()? { pins.hooked_cgroups()? } else { 0 };
+    let records = pins.exist()?.then(|| Records::open(&pins)).transpose()?;
+    let suspended_until = records.map(|it| it.suspension(host::now())).transpose()?.flatten();
     let consequence = match hooked_cgroups {
         0 => "nothing is enforced".into(),
+        _ if let Some(until) = suspended_until => format!("enforcement is {}", suspension(until)),
         some => format!(
-            "limits still hold on {}, but budgets are not refilled and new cgroups are not covered",
+            "limits still hold on {}, but budgets are not refilled and new cgroups get no limits of their own",
             count(some as u64, "cgroup")
         ),
     };
@@ -66,6 +89,8 @@ fn without_daemon(folders: &Folders, why: &anyhow::Error) -> Result<Status> {
         policy: None,
         agents: 0,
         hooked_cgroups,
+        containers: 0,
+        suspended_until,
         problems: vec![format!("{why}; {consequence}")],
         warnings: Vec::new(),
     })

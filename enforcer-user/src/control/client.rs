@@ -17,28 +17,37 @@ pub(crate) struct Unreachable {
 }
 
 pub(crate) fn ask<T: DeserializeOwned>(run_dir: &Path, request: &Request) -> Result<T> {
-    let line = exchange(run_dir, request)
-        .map_err(|cause| Unreachable { run_dir: run_dir.into(), cause })?;
+    let line = exchange(run_dir, request).map_err(|cause| Unreachable::new(run_dir, cause))?;
     let answer: Result<T, String> =
         serde_json::from_str(&line).context("cannot read the daemon's answer")?;
     answer.map_err(anyhow::Error::msg)
 }
 
 fn exchange(run_dir: &Path, request: &Request) -> io::Result<String> {
+    let mut line = String::new();
+    BufReader::new(send(run_dir, request)?).read_line(&mut line)?;
+    if line.ends_with('\n') { Ok(line) } else { Err(ErrorKind::UnexpectedEof.into()) }
+}
+
+pub(super) fn send(run_dir: &Path, request: &Request) -> io::Result<UnixStream> {
     let patience = match request {
         // These can be done without the daemon, so a stuck one must not hold them up for long.
         Request::Stats { .. } | Request::Pause { isolate: false, .. } => 2,
         // These may have to wait for the guard to pass the verifier.
         Request::Status | Request::Outlook { .. } | Request::Pause { .. } => 10,
         // A daemon that is starting listens before its programs have passed the verifier.
-        Request::Enter(_) | Request::Sweep | Request::Detach => 60,
+        Request::Enter(_) | Request::Sweep | Request::Detach | Request::HandOver => 60,
     };
     let mut stream = at_socket(run_dir, UnixStream::connect)?;
     stream.set_read_timeout(Some(Duration::from_secs(patience)))?;
     stream.write_all((serde_json::to_string(request)? + "\n").as_bytes())?;
-    let mut line = String::new();
-    BufReader::new(stream).read_line(&mut line)?;
-    if line.ends_with('\n') { Ok(line) } else { Err(ErrorKind::UnexpectedEof.into()) }
+    Ok(stream)
+}
+
+impl Unreachable {
+    pub(super) fn new(run_dir: &Path, cause: io::Error) -> Self {
+        Self { run_dir: run_dir.into(), cause }
+    }
 }
 
 impl fmt::Display for Unreachable {

@@ -1,6 +1,7 @@
 //! The control socket, which is root's alone: one line of JSON each way, then it closes.
 
 mod client;
+mod parcel;
 mod server;
 
 use std::fs::File;
@@ -11,6 +12,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use client::{Unreachable, ask};
+pub(crate) use parcel::{Parcel, Receipt};
 pub(crate) use server::{Call, Server};
 
 use crate::discovery::{Coverage, Strays};
@@ -41,6 +43,8 @@ pub(crate) enum Request {
     Sweep,
     /// Removes all hooks and pins. The daemon then exits.
     Detach,
+    /// Makes way for the daemon that asks. Answered with a [`Parcel`], not with JSON.
+    HandOver,
 }
 
 /// One `enforcer run`.
@@ -73,6 +77,10 @@ pub(crate) struct Status {
     pub(crate) policy: Option<PathBuf>,
     pub(crate) agents: usize,
     pub(crate) hooked_cgroups: usize,
+    /// The labelled containers and pods that are agents now.
+    #[serde(default)]
+    pub(crate) containers: usize,
+    pub(crate) suspended_until: Option<jiff::Timestamp>,
     pub(crate) problems: Vec<String>,
     pub(crate) warnings: Vec<String>,
 }

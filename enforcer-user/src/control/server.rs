@@ -1,4 +1,5 @@
 use std::fs::{self, Permissions};
+use std::os::fd::{AsFd as _, OwnedFd};
 use std::os::unix::fs::PermissionsExt as _;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -10,15 +11,17 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use super::{Request, SOCKET, at_socket, remove_socket};
+use super::{Parcel, Request, SOCKET, at_socket, remove_socket};
 
 const MAX_REQUEST: u64 = 64 * 1024;
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// Removes its socket when dropped.
+/// Removes its socket when dropped, unless that is shared.
 pub(crate) struct Server {
     listener: UnixListener,
     run_dir: PathBuf,
+    /// Another daemon is still to listen on it.
+    pub(crate) is_shared: bool,
     reading: JoinSet<Option<Call>>,
     writing: JoinSet<()>,
 }
@@ -30,21 +33,31 @@ pub(crate) struct Call {
 }
 
 impl Server {
-    /// The caller holds the folder's lock, so a socket that is already there is a dead daemon's.
-    pub(crate) fn bind(run_dir: &Path) -> Result<Self> {
+    /// Listens on the socket that another daemon has `handed_over`, or else on a new one.
+    pub(crate) fn listen(run_dir: &Path, handed_over: Option<OwnedFd>) -> Result<Self> {
         let path = run_dir.join(SOCKET);
-        remove_socket(run_dir);
-        let listener = at_socket(run_dir, UnixListener::bind)
-            .and_then(|bound| {
-                fs::set_permissions(&path, Permissions::from_mode(0o600)).map(|()| bound)
-            })
-            .with_context(|| format!("cannot listen on {}", path.display()))?;
+        let bind = || {
+            // The caller holds the folder's lock, so a socket that is there is a dead daemon's.
+            remove_socket(run_dir);
+            let listener = at_socket(run_dir, UnixListener::bind)?;
+            fs::set_permissions(&path, Permissions::from_mode(0o600)).map(|()| listener)
+        };
         Ok(Self {
-            listener,
+            is_shared: handed_over.is_some(),
+            listener: (handed_over.map_or_else(bind, |fd| UnixListener::from_std(fd.into())))
+                .with_context(|| format!("cannot listen on {}", path.display()))?,
             run_dir: run_dir.into(),
             reading: JoinSet::new(),
             writing: JoinSet::new(),
         })
+    }
+
+    /// Answers [`Request::HandOver`] with `parcel` and this socket.
+    pub(crate) fn hand_over(&mut self, call: Call, parcel: Parcel) -> Result<()> {
+        let control = Some(self.listener.as_fd().try_clone_to_owned()?);
+        Parcel { control, ..parcel }.deliver(call.stream.into_std()?)?;
+        self.is_shared = true;
+        Ok(())
     }
 
     /// Can be cancelled without losing a call.
@@ -76,7 +89,9 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        remove_socket(&self.run_dir);
+        if !self.is_shared {
+            remove_socket(&self.run_dir);
+        }
     }
 }
 

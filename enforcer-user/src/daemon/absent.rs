@@ -3,7 +3,9 @@
 use anyhow::Result;
 
 use super::closer::Job;
+use super::containers::Containers;
 use super::memory::Memory;
+use super::overlap::Overlap;
 use crate::books::Books;
 use crate::folders::{Folders, Locks};
 use crate::kernel::sockets::Flows;
@@ -21,6 +23,10 @@ pub(crate) fn end_connections(folders: &Folders, books: &Books, agent: &Name) ->
     let runs = memory.runs.into_iter().filter(|run| run.agent == *agent);
     let mut paths: Vec<_> = runs.map(|run| run.cgroup).collect();
     if let Some(mut policy) = policy {
+        let (mut containers, cgroups) = (Containers::recall(books.ledger)?, Cgroups::find()?);
+        containers.recount(&cgroups, &policy, paths.iter().cloned(), host::boot_time());
+        // Only the agent's own sockets are ended, so the networks of all of these can be searched.
+        paths.extend(containers.census.labelled.into_keys().chain(containers.census.roots));
         paths.extend(policy.agents.remove(agent).into_iter().flat_map(|agent| agent.cgroups));
         paths.extend(policy.roots.into_iter().filter(|_| *agent == Name::unclassified()));
     }
@@ -69,6 +75,7 @@ pub(super) fn remove_all(folders: &Folders) -> Result<usize> {
     // A broken ledger must not stand between an operator and the off switch.
     let saved = Ledger::exists(&folders.state_dir).then(|| Books::with(folders, close_books));
     pins.remove()?;
+    Overlap::in_folder(&folders.run_dir).clear();
     crate::control::remove_socket(&folders.run_dir);
     let saved = saved.transpose().map(|_| hooked);
     saved.map_err(|error| error.context("the hooks are off, but the latest spend was not saved"))

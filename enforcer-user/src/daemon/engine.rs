@@ -4,25 +4,31 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context as _, Result, bail};
 use enforcer_common::layout::Event;
-use enforcer_common::{AccountId, Meter};
+use enforcer_common::{AccountId, Meter, Nanos};
 use tracing::{error, info, warn};
 
 use super::closer::{Closer, Job};
+use super::containers::Containers;
 use super::memory::Memory;
 use super::metering::Metering;
 use super::monitor::Monitors;
+use super::overlap::Overlap;
 use super::source::Source;
 use crate::books::{self, Accounts};
 use crate::control::Run;
-use crate::discovery::{Answers, Fences, Guarding, Layout, Placement, Providers, Resolved, Roster};
+use crate::discovery::{
+    Answers, Fences, Guarding, Layout, News, Placement, Providers, Resolved, Roster,
+};
 use crate::folders::Folders;
 use crate::kernel::sockets::Flows;
-use crate::kernel::{Cgroups, Hooks, Lookups, Pins, Records};
+use crate::kernel::{Cgroups, Hooks, Lookups, Pins, Records, process};
 use crate::ledger::Ledger;
-use crate::policy::{Agent, CgroupPath, Flags, Kind, LimitKey, Name, Policy, Scope, show_amount};
+use crate::policy::{
+    Agent, CgroupPath, Flags, Kind, LimitKey, Name, Policy, Runtime, Scope, show_amount,
+};
 use crate::proxy::Proxy;
 use crate::quota::Now;
-use crate::text::{dollars, list};
+use crate::text::{dollars, list, suspension};
 
 /// Work that the daemon repeats, and that can fail for a while.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,6 +40,7 @@ pub(super) enum Duty {
     Budgets,
     Listeners,
     Guards,
+    Runtimes,
 }
 
 impl Duty {
@@ -46,6 +53,7 @@ impl Duty {
             Self::Budgets => "budgets and breakers are kept again",
             Self::Listeners => "metered connections are steered again",
             Self::Guards => "the guards are in place again",
+            Self::Runtimes => "containers are followed again",
         }
     }
 }
@@ -55,9 +63,13 @@ pub(super) struct Engine {
     pub(super) placement: Placement,
     pub(super) closer: Closer,
     pub(super) metering: Metering,
+    pub(super) containers: Containers,
+    pub(super) overlap: Overlap,
+    /// A daemon that has been replaced may still have calls under way.
+    pub(super) is_overlapping: bool,
     pub(super) source: Source,
     pub(super) runs: Vec<Run>,
-    /// The policy's agents and those of the runs.
+    /// The policy's agents and those of the runs and the containers.
     pub(super) agents: BTreeMap<Name, Agent>,
     pub(super) layout: Layout,
     pub(super) roster: Roster,
@@ -69,6 +81,8 @@ pub(super) struct Engine {
     pub(super) lookups: Lookups,
     resolved: Resolved,
     monitors: Monitors,
+    /// The end of the suspension that was last logged.
+    suspended_until: Nanos,
 }
 
 impl Engine {
@@ -77,11 +91,13 @@ impl Engine {
         source: Option<Source>,
         ledger: Ledger,
         folders: &Folders,
-        hooks: Hooks,
+        mut hooks: Hooks,
         cgroups: Cgroups,
+        metering: Metering,
         now: Now,
     ) -> Result<Self> {
         let pins = &Pins::at(&folders.pin_dir);
+        hooks.replace_the_old()?;
         let records = Records::open(pins)?;
         let serial = &records.config()?.serial;
         serial.replace(0, (now.booted() + now.boot).0);
@@ -112,9 +128,13 @@ impl Engine {
             resolved.note(listing.provider, key.start.address(), now.boot);
         }
         let mut engine = Self {
+            containers: Containers::recall(&ledger)?,
+            overlap: Overlap::in_folder(&folders.run_dir),
+            is_overlapping: true,
+            suspended_until: Nanos::ZERO,
             accounts: Accounts::adopt(records, ledger, &source.policy.timezone, now)?,
             closer: Closer::start(cgroups.clone(), Flows::open(pins)?)?,
-            metering: Metering::new(pins, folders.state_dir.clone())?,
+            metering,
             placement: Placement::new(hooks, cgroups),
             source,
             runs,
@@ -130,24 +150,27 @@ impl Engine {
             resolved,
             monitors: Monitors::default(),
         };
-        for (scope, held) in engine.accounts.forfeit_holds(now)? {
-            if scope.kind == Kind::Agent {
-                let usd = dollars(books::dollars(held.usd));
-                warn!(
-                    "{scope} is charged the {usd} that was set aside for its calls when the last daemon died"
-                );
-            }
-        }
+        engine.look_for_others(now)?;
+        engine.containers.adopt(&engine.source.policy);
         engine.drop_finished_runs();
         engine.apply(now)?;
         Ok(engine)
     }
 
+    /// Starts over from the maps and the ledger, which a successor may have changed before it failed.
+    pub(super) fn restart(self, folders: &Folders, now: Now) -> Result<Self> {
+        let Self { source, accounts, placement, metering, .. } = self;
+        let Placement { hooks, cgroups, .. } = placement;
+        Self::start(Some(source), accounts.ledger, folders, hooks, cgroups, metering, now)
+    }
+
     /// Puts `source` in force, or leaves the old policy as it was.
     pub(super) fn reload(&mut self, source: Source, now: Now) -> Result<()> {
         let old = std::mem::replace(&mut self.source, source);
+        self.containers.adopt(&self.source.policy);
         if let Err(error) = self.apply(now) {
             self.source = old;
+            self.containers.adopt(&self.source.policy);
             // If this fails too, it does so before it has changed anything more.
             let _ = self.apply(now);
             return Err(error);
@@ -208,11 +231,22 @@ impl Engine {
     /// Brings the hooks in line with the cgroups as they are now.
     pub(super) fn rescan(&mut self, now: Now) {
         // After a failure the layout may be stale too. New cgroups get their hooks either way.
-        let is_stale = self.drop_finished_runs() || self.problems.contains_key(&Duty::Hooks);
+        let is_stale = self.drop_finished_runs()
+            || self.problems.contains_key(&Duty::Hooks)
+            || self.recount(now);
         let applied = if is_stale { self.apply(now) } else { Ok(()) };
         let outcome = applied.and(self.place());
         self.report(Duty::Hooks, outcome);
         self.guard(now);
+    }
+
+    pub(super) fn hear(&mut self, runtime: &Runtime, news: News) -> bool {
+        let is_new = self.containers.hear(runtime, news);
+        if self.containers.registry.has_heard_from_all() {
+            let lost = self.containers.unreachable(&self.source.policy);
+            self.report(Duty::Runtimes, lost.map_or(Ok(()), |lost| Err(anyhow::Error::msg(lost))));
+        }
+        is_new
     }
 
     pub(super) fn names_to_resolve(&self) -> BTreeSet<String> {
@@ -252,7 +286,13 @@ impl Engine {
 
     /// Runs the breakers and the calendar.
     pub(super) fn observe(&mut self, now: Now) {
-        let outcome = self.watch_agents(now).and_then(|()| self.accounts.roll_over(now));
+        if self.metering.ca.refresh(now.boot) {
+            self.metering.proxy.iter().for_each(Proxy::forget_notes);
+            let outcome = self.apply(now);
+            self.report(Duty::Hooks, outcome);
+        }
+        let outcome = self.watch_suspension(now).and_then(|()| self.watch_agents(now));
+        let outcome = outcome.and_then(|()| self.accounts.roll_over(now));
         if let Ok(true) = outcome {
             info!("a new day has begun; budgets are refilled");
             self.over_soft_budget.clear();
@@ -266,10 +306,12 @@ impl Engine {
 
     /// Writes the kernel's counters to the ledger.
     pub(super) fn fold(&mut self, now: Now) {
-        let outcome = self.accounts.fold(now).and_then(|moved| {
-            moved.iter().try_for_each(|scope| self.check_soft_budgets(scope, now))?;
-            self.accounts.reclaim(now)
-        });
+        let outcome =
+            self.look_for_others(now).and_then(|()| self.accounts.fold(now)).and_then(|moved| {
+                moved.iter().try_for_each(|scope| self.check_soft_budgets(scope, now))?;
+                self.containers.store(&self.accounts.ledger)?;
+                self.reclaim(now)
+            });
         self.report(
             Duty::Ledger,
             outcome.context("limits hold, but new spend is only in the kernel"),
@@ -294,6 +336,7 @@ impl Engine {
 
     /// Puts the policy and the runs in force. Running it again changes nothing.
     fn apply(&mut self, now: Now) -> Result<()> {
+        self.recount(now);
         let policy = &self.source.policy;
         let mut agents = policy.agents.clone();
         for name in self.runs.iter().map(|run| &run.agent).collect::<BTreeSet<_>>() {
@@ -303,6 +346,10 @@ impl Engine {
             agent.cgroups.extend(runs.map(|run| run.cgroup.clone()));
             agents.insert(name.clone(), agent);
         }
+        self.containers.join(&mut agents, policy, &self.placement.cgroups);
+        self.accounts
+            .fleeting
+            .extend(self.containers.all().map(|(.., ruling)| ruling.name.clone()));
         let memory = Memory {
             maps: self.accounts.records.config()?.serial.get(),
             policy: self.source.text.clone(),
@@ -337,7 +384,61 @@ impl Engine {
         self.agents = agents;
         self.lay_out(now)?;
         self.listen(now)?;
-        self.place()
+        self.place()?;
+        self.containers.log();
+        Ok(())
+    }
+
+    fn recount(&mut self, now: Now) -> bool {
+        let runs = self.runs.iter().map(|run| run.cgroup.clone());
+        self.containers.recount(&self.placement.cgroups, &self.source.policy, runs, now.boot)
+    }
+
+    /// Once no other daemon is alive, whatever is still set aside for their calls is charged.
+    fn look_for_others(&mut self, now: Now) -> Result<()> {
+        if !self.is_overlapping || self.overlap.goes_on(&self.metering.teller)? {
+            return Ok(());
+        }
+        self.is_overlapping = false;
+        for (id, held) in self.metering.teller.forfeit_others(now.boot) {
+            if let Some(scope) =
+                self.accounts.records.scope_of(id)?.filter(|it| it.kind == Kind::Agent)
+            {
+                let usd = dollars(books::dollars(held.usd));
+                warn!(
+                    "{scope} is charged the {usd} that was set aside for its calls when the last daemon died"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// A draining daemon still knows agents by their old ids, so none is reused meanwhile.
+    fn reclaim(&mut self, now: Now) -> Result<()> {
+        let (before, named) = (self.accounts.directory.accounts().len(), self.lookups.cgroups());
+        self.accounts
+            .reclaim(|id| self.is_overlapping || named.values().any(|&it| it == id), now)?;
+        if self.accounts.directory.accounts().len() < before {
+            self.lookups.set_purses(&self.accounts.purses())?;
+            let existing = self.placement.cgroups.all_ids();
+            self.lookups.forget_waits(|id| !existing.contains(&id));
+            process::release_freed_memory();
+        }
+        Ok(())
+    }
+
+    /// `suspend` writes to the maps itself.
+    fn watch_suspension(&mut self, now: Now) -> Result<()> {
+        let records = &self.accounts.records;
+        let until = Nanos(records.config()?.suspended_until.get());
+        let until = if until > now.boot { until } else { Nanos::ZERO };
+        if std::mem::replace(&mut self.suspended_until, until) != until {
+            match records.suspension(now)? {
+                Some(until) => warn!("enforcement is {}", suspension(until)),
+                None => info!("the suspension is over"),
+            }
+        }
+        Ok(())
     }
 
     fn listen(&mut self, now: Now) -> Result<()> {

@@ -10,7 +10,7 @@ const KEY: &str = "daemon";
 
 /// What a daemon leaves in the ledger for the next one. Without it, a daemon that `run` starts
 /// after a crash would know no policy, and take that policy's hooks off.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Memory {
     /// `Config::serial` of the maps that `policy` was put in.
     pub(super) maps: u64,
@@ -26,6 +26,7 @@ impl Memory {
     }
 
     pub(super) fn store(&self, ledger: &Ledger) -> Result<()> {
-        ledger.remember(KEY, self)
+        // Each container that starts comes by here, and must not wait for the disk in vain.
+        if Self::recall(ledger)? == *self { Ok(()) } else { ledger.remember(KEY, self) }
     }
 }

@@ -1,15 +1,17 @@
 //! Keeps the proxy and the kernel's steering in step with the metered agents.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use anyhow::Result;
 use enforcer_common::Nanos;
 
+use super::ca::Ca;
 use super::source::Source;
 use crate::books::Accounts;
 use crate::discovery::Providers;
+use crate::folders::Folders;
 use crate::kernel::{Cgroups, Lookups, Pins, Records};
 use crate::policy::{Agent, CgroupPath, Name};
 use crate::proxy::{Proxy, Teller, View};
@@ -28,7 +30,9 @@ pub(super) struct Metering {
     /// Started with the first metered agent, so that kernel mode alone pays nothing for it.
     pub(super) proxy: Option<Proxy>,
     pins: Pins,
-    state_dir: PathBuf,
+    pub(super) ca: Ca,
+    /// The listeners of the daemon before this one, until there is a proxy to take them.
+    handed_over: Vec<OwnedFd>,
     /// Those of the metered agents. `None` if no agent is metered.
     cgroups: Option<Vec<CgroupPath>>,
     sweep_at: Nanos,
@@ -36,12 +40,14 @@ pub(super) struct Metering {
 }
 
 impl Metering {
-    pub(super) fn new(pins: &Pins, state_dir: PathBuf) -> Result<Self> {
+    pub(super) fn new(folders: &Folders, handed_over: Vec<OwnedFd>) -> Result<Self> {
+        let pins = &Pins::at(&folders.pin_dir);
         Ok(Self {
             teller: Arc::new(Teller::new(Records::open(pins)?)),
             proxy: None,
             pins: pins.clone(),
-            state_dir,
+            ca: Ca::new(folders),
+            handed_over,
             cgroups: None,
             sweep_at: Nanos::ZERO,
             has_listened: false,
@@ -59,11 +65,14 @@ impl Metering {
         let mut metered = agents.values().filter(|agent| agent.mode.is_metered()).peekable();
         self.cgroups =
             metered.peek().is_some().then(|| metered.flat_map(|a| a.cgroups.clone()).collect());
-        let view = || View::new(&source.policy, &source.files, agents, &accounts.directory);
+        let handed_over = std::mem::take(&mut self.handed_over);
+        let mut view = || {
+            View::new(&source.policy, &source.files, agents, &accounts.directory, self.ca.open()?)
+        };
         match (&self.proxy, &self.cgroups) {
             (Some(proxy), _) => proxy.set_view(view()?),
             (None, Some(_)) => {
-                self.proxy = Some(Proxy::start(&self.teller, &self.pins, &self.state_dir, view()?)?)
+                self.proxy = Some(Proxy::start(&self.teller, &self.pins, view()?, handed_over)?)
             }
             (None, None) => {}
         }
@@ -119,6 +128,16 @@ impl Metering {
         let outcome = work();
         alive_until.set((now + Nanos::from(started.elapsed()) + HEARTBEAT).0);
         outcome
+    }
+
+    /// The same for a handover, after which the other daemon says when it is alive.
+    pub(super) fn stall(records: &Records, now: Nanos) -> Result<()> {
+        records.config()?.alive_until.set((now + STALL).0);
+        Ok(())
+    }
+
+    pub(super) fn has_agents(&self) -> bool {
+        self.cgroups.is_some()
     }
 
     /// Has the next beat look for new networks. A flood of calls thus costs one look a beat.

@@ -1,30 +1,39 @@
 //! The daemon: starts the engine, or leaves the host as it was, and then feeds it events.
 
 mod absent;
+mod ca;
 mod closer;
+mod containers;
+mod correspondents;
 mod engine;
+mod handover;
 mod memory;
 mod metering;
 mod monitor;
-mod policy_file;
+mod overlap;
 mod reach;
 mod serve;
 mod source;
 mod status;
+mod watched_file;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 
 pub(crate) use absent::{detach, end_connections, guarded_interfaces, mend_interfaces};
 
 use self::engine::Engine;
-use self::policy_file::PolicyFile;
+use self::handover::Entry;
+use self::metering::Metering;
 use self::serve::Daemon;
 use self::source::Source;
+use self::watched_file::WatchedFile;
+use crate::cluster::DaemonSetName;
 use crate::control::Server;
-use crate::folders::{Folders, Locks};
-use crate::kernel::{Cgroups, Feeds, Hooks, Pins, host};
+use crate::folders::Folders;
+use crate::kernel::{Cgroups, Hooks, Pins, host, process};
 use crate::ledger::Ledger;
 
 #[derive(Clone)]
@@ -32,52 +41,55 @@ pub(crate) struct Options {
     pub(crate) policy: Option<PathBuf>,
     /// Exit when no `run` is left.
     pub(crate) transient: bool,
+    pub(crate) take_over: bool,
+    /// How long connections may go on once another daemon has taken over.
+    pub(crate) drain: Duration,
+    pub(crate) node: String,
+    pub(crate) daemonset: Option<DaemonSetName>,
+    pub(crate) remove_taint: Option<String>,
 }
 
-/// `on_locked` is called once this is the only daemon on its folders.
+/// `on_locked` is called once this is the only daemon in force on its folders.
 pub(crate) async fn run(
     folders: &Folders,
     options: Options,
     on_locked: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
-    let file = options.policy.as_deref().map(std::path::absolute).transpose()?.map(PolicyFile::new);
+    let file =
+        options.policy.as_deref().map(std::path::absolute).transpose()?.map(WatchedFile::new);
     let source = options.policy.as_deref().map(Source::read).transpose()?;
     host::require_root()?;
     host::require_kernel()?;
-    let cgroups = Cgroups::find()?;
+    process::allow_many_files();
+    let (cgroups, pins) = (Cgroups::find()?, Pins::at(&folders.pin_dir));
 
-    let mut locks = Locks::default();
-    locks.take(&folders.run_dir)?;
-    locks.take(&folders.state_dir)?;
+    // Dropped last, since the daemon that this one replaces carries on from then.
+    let Entry { receipt, mut locks, loaded, control, listeners } =
+        Entry::gain(folders, options.take_over)?;
     let ledger = Ledger::open(&folders.state_dir)?;
-    let pins = Pins::at(&folders.pin_dir);
     pins.mount()?;
     locks.take(&folders.pin_dir)?;
 
     let is_first = !pins.exist()?;
     let started = on_locked().and_then(|()| {
-        let server = Server::bind(&folders.run_dir)?;
-        let (engine, feeds) = start(source, ledger, folders, cgroups, is_first)?;
-        Daemon::new(engine, feeds, server, file, options.transient)
+        let server = Server::listen(&folders.run_dir, control)?;
+        let (mut hooks, log) = loaded.map_or_else(|| Hooks::load(&pins), Ok)?;
+        // The verifier must not hold up the first container.
+        if source.as_ref().is_some_and(|source| !source.policy.discovery.is_empty()) {
+            hooks.load_the_rest();
+        }
+        let metering = Metering::new(folders, listeners)?;
+        let engine = Engine::start(source, ledger, folders, hooks, cgroups, metering, host::now())?;
+        match engine.placement.failures.first() {
+            Some(failure) if is_first || receipt.is_some() => bail!("{failure}"),
+            _ => Daemon::new(engine, log, server, file, options),
+        }
     });
     // Hooks that were there before stay, whatever has gone wrong now.
     if started.is_err() && is_first {
         pins.remove()?;
     }
-    started?.serve(folders, locks).await
-}
-
-fn start(
-    source: Option<Source>,
-    ledger: Ledger,
-    folders: &Folders,
-    cgroups: Cgroups,
-    is_first: bool,
-) -> Result<(Engine, Feeds)> {
-    let (hooks, feeds) = Hooks::load(&Pins::at(&folders.pin_dir))?;
-    let engine = Engine::start(source, ledger, folders, hooks, cgroups, host::now())?;
-    match engine.placement.failures.first() {
-        Some(failure) if is_first => bail!("{failure}"),
-        _ => Ok((engine, feeds)),
-    }
+    let daemon = started?;
+    handover::announce(receipt);
+    daemon.serve(folders, locks).await
 }

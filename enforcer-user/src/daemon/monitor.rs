@@ -41,7 +41,7 @@ impl Monitors {
         let mut newly_paused = Vec::new();
         for (scope, monitor) in &mut self.0 {
             monitor.observe(records, scope, now)?;
-            let is_news = scope.kind == Kind::Agent && monitor.is_newly_paused(records)?;
+            let is_news = scope.kind == Kind::Agent && monitor.is_newly_paused(records, now)?;
             newly_paused.extend(is_news.then_some(monitor.id));
         }
         Ok(newly_paused)
@@ -108,9 +108,9 @@ impl Monitor {
     }
 
     /// Read from the kernel, so that it also holds for a pause that was set with no daemon.
-    fn is_newly_paused(&mut self, records: &Records) -> Result<bool> {
+    fn is_newly_paused(&mut self, records: &Records, now: Now) -> Result<bool> {
         let account = records.account(self.id)?;
-        let is_paused = account.paused.get() != 0 && account.dry_run.get() == 0;
+        let is_paused = account.paused.get() != 0 && account.is_enforced(now.boot);
         Ok(!std::mem::replace(&mut self.was_paused, is_paused) && is_paused)
     }
 

@@ -21,10 +21,15 @@ impl Engine {
         let id_of = |scope| directory.find(&scope).context("an agent has no account");
         let (org, unclassified) =
             (id_of(Scope::org())?, id_of(Scope::agent(&Name::unclassified()))?);
-        let providers = Providers::of(policy, directory);
+        let (providers, census) = (Providers::of(policy, directory), &self.containers.census);
         // Each cgroup with whose the hooks take it to be, and whose the guard does.
-        let mut places: Vec<_> =
-            policy.roots.iter().map(|root| (root, None, unclassified)).collect();
+        let mut places: Vec<_> = policy
+            .roots
+            .iter()
+            .chain(&census.roots)
+            .map(|root| (root, None, unclassified))
+            .collect();
+        places.extend(census.bystanders.iter().map(|path| (path, Some(org), AccountId::NONE)));
         let (mut roster, mut agents) = (Roster::default(), Vec::new());
         for (name, agent) in &self.agents {
             let id = id_of(Scope::agent(name))?;
@@ -44,7 +49,8 @@ impl Engine {
         roster.cgroups = places.iter().map(|&(path, _, owner)| (path.clone(), owner)).collect();
         self.roster = roster;
         self.fences.configure(policy, &providers, &agents, &self.accounts.records, now.boot)?;
-        self.placement.hooks.is_fencing = self.fences.are_in_use();
+        // A label can ask for an allowlist at any time, and then it must hold from the first packet.
+        self.placement.hooks.is_fencing = self.fences.are_in_use() || !policy.discovery.is_empty();
         Ok(())
     }
 

@@ -6,12 +6,13 @@ use anyhow::Result;
 use enforcer_common::Fault;
 use enforcer_common::account::Counter;
 
-use super::engine::Engine;
+use super::engine::{Duty, Engine};
 use crate::control::Status;
+use crate::kernel::host;
 use crate::policy::{Name, Scope};
 use crate::proxy::Proxy;
 use crate::quota::Now;
-use crate::text::{count, list};
+use crate::text::{count, list, suspension};
 
 impl Engine {
     pub(super) fn status(&self, policy_file: Option<&Path>, now: Now) -> Result<Status> {
@@ -22,9 +23,21 @@ impl Engine {
             .iter()
             .chain(&self.guarding.survey.failures)
             .chain(proxy.clone().flat_map(Proxy::problems));
-        let mut problems: Vec<_> = self.problems.values().chain(failures).cloned().collect();
+        // That one is worked out afresh, since a reload can change which runtimes there are.
+        let duties = self.problems.iter().filter(|(duty, _)| **duty != Duty::Runtimes);
+        let mut problems: Vec<_> =
+            duties.map(|(_, problem)| problem).chain(failures).cloned().collect();
         problems.extend(self.unnamed_sidecars(now.boot));
-        let mut warnings = Vec::new();
+        let unreachable = self.containers.unreachable(&self.source.policy);
+        problems.extend(unreachable.into_iter().chain(self.containers.unseen(now.boot)));
+        problems.extend(self.metering.ca.failure.clone().filter(|_| self.metering.has_agents()));
+        let suspended_until = self.accounts.records.suspension(now)?;
+        problems
+            .extend(suspended_until.map(|until| format!("enforcement is {}", suspension(until))));
+        let mut warnings = self.containers.warnings(&self.source.policy);
+        warnings.extend(
+            self.is_overlapping.then(|| "a daemon that was replaced is still draining".into()),
+        );
         if !self.placement.missing.is_empty() {
             warnings.push(format!(
                 "waiting for cgroups that do not exist yet: {}",
@@ -52,6 +65,8 @@ impl Engine {
             policy: policy_file.map(Into::into),
             agents: self.agents.keys().filter(|name| **name != Name::unclassified()).count(),
             hooked_cgroups: self.placement.hooked,
+            containers: self.containers.census.labelled.len(),
+            suspended_until,
             problems,
             warnings,
         })
@@ -65,7 +80,7 @@ impl Engine {
             };
             let account = self.accounts.records.account(id)?;
             paused.extend((account.paused.get() != 0).then_some(name));
-            if account.is_isolated() {
+            if account.is_isolated(host::boot_time) {
                 let gaps = self.guarding.coverage(id, &self.accounts.records)?.gaps.into_iter();
                 warnings.extend(
                     gaps.map(|gap| format!("agent {name} is not wholly isolated: it {gap}")),

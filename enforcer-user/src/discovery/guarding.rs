@@ -11,7 +11,7 @@ use tracing::info;
 use super::survey::{Coverage, Roster, Survey, Surveyor};
 use super::tenants::Namespace;
 use crate::kernel::interfaces::{self, Device, Exits};
-use crate::kernel::{Cgroups, Guards, Hooks, Pins, Records};
+use crate::kernel::{Cgroups, Guards, Hooks, Pins, Records, host};
 use crate::policy::Name;
 
 const SWEEP: Nanos = Nanos::from_secs(30);
@@ -49,7 +49,8 @@ impl Guarding {
     }
 
     pub(crate) fn coverage(&self, agent: AccountId, records: &Records) -> Result<Coverage> {
-        let interfaces = self.guards.interfaces_of(agent, records.account(agent)?.is_isolated());
+        let interfaces =
+            self.guards.interfaces_of(agent, records.account(agent)?.is_isolated(host::boot_time));
         Ok(Coverage { interfaces, ..self.survey.coverage.get(&agent).cloned().unwrap_or_default() })
     }
 
@@ -68,7 +69,8 @@ impl Guarding {
             return Ok(());
         }
         let is_cut = |post: &Post| {
-            post.is_own != 0 && records.account(post.agent).is_ok_and(|agent| agent.is_isolated())
+            post.is_own != 0
+                && records.account(post.agent).is_ok_and(|agent| agent.is_isolated(|| now))
         };
         let before = self.guards.posts().clone();
         let isolated =
@@ -81,7 +83,9 @@ impl Guarding {
             .retain(|index, _| !wanted.contains_key(index) && before.contains_key(index));
         for (index, post) in before.into_iter().filter(|(i, _)| !self.survey.posts.contains_key(i))
         {
-            let is_recent = now - *self.vacant_since.entry(index).or_insert(now) < KEPT_VACANT;
+            // A container that was only waiting to be classified may be nobody's.
+            let is_recent = now - *self.vacant_since.entry(index).or_insert(now) < KEPT_VACANT
+                && roster.names.get(&post.agent) != Some(&Name::unclassified());
             if (is_recent || is_cut(&post))
                 && devices.get(&index).is_some_and(Device::leads_to_a_namespace)
                 && roster.cgroups.values().any(|&id| id == post.agent)

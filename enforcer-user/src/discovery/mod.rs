@@ -1,5 +1,6 @@
 //! Finds out where agents, their interfaces and their destinations are, and tells the kernel.
 
+mod containers;
 mod dns;
 mod fences;
 mod guarding;
@@ -10,6 +11,7 @@ mod survey;
 pub(crate) mod tenants;
 mod watch;
 
+pub(crate) use containers::{Census, News, Registry, Workload, follow};
 pub(crate) use dns::{Answers, Resolved, resolve};
 pub(crate) use fences::Fences;
 pub(crate) use guarding::Guarding;

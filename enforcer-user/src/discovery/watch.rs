@@ -16,10 +16,18 @@ impl CgroupWatch {
         Ok(Self(Inotify::init(flags).context("cannot watch for new cgroups")?))
     }
 
-    /// Watches the nearest parent of each path that exists. The periodic scan covers a watch that
-    /// cannot be added.
-    pub(crate) fn cover<'a>(&self, cgroups: &Cgroups, paths: impl Iterator<Item = &'a CgroupPath>) {
-        let parents: BTreeSet<Vec<_>> = paths.map(|path| path.ancestors().collect()).collect();
+    /// Watches the nearest parent of each path that exists, and each of `folders` itself. The periodic
+    /// scan covers a watch that cannot be added.
+    pub(crate) fn cover<'a>(
+        &self,
+        cgroups: &Cgroups,
+        paths: impl Iterator<Item = &'a CgroupPath>,
+        folders: impl Iterator<Item = &'a CgroupPath>,
+    ) {
+        let mut parents: BTreeSet<Vec<_>> = paths.map(|path| path.ancestors().collect()).collect();
+        parents.extend(
+            folders.map(|path| [path.clone()].into_iter().chain(path.ancestors()).collect()),
+        );
         let changes = AddWatchFlags::IN_CREATE | AddWatchFlags::IN_DELETE;
         for chain in parents {
             let mut nearest_first = chain.iter().map(CgroupPath::as_str).chain(["/"]);

@@ -35,6 +35,12 @@ impl Cgroups {
         Ok((CgroupId(folder.metadata()?.ino()), folder))
     }
 
+    pub(crate) fn children(&self, path: &CgroupPath) -> Vec<String> {
+        let entries = fs::read_dir(self.folder(path.as_str())).into_iter().flatten().flatten();
+        let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        folders.filter_map(|entry| entry.file_name().into_string().ok()).collect()
+    }
+
     /// Every cgroup there is.
     pub(crate) fn all_ids(&self) -> BTreeSet<CgroupId> {
         let facts = self.subtree("/").filter_map(|folder| fs::metadata(folder).ok());

@@ -62,6 +62,8 @@ impl Directory {
         account.fence.set(0);
         account.learned.set(0);
         account.conduits.set(0);
+        account.under_way.set(0);
+        account.suspended_until.set(records.config()?.suspended_until.get());
         account.gate.open_until.set(0);
         account.last_active.set(now.boot.0);
         account.last_spent.set(now.boot.0);

@@ -72,34 +72,45 @@ pub(crate) struct Hooks {
     rejected: BTreeMap<String, String>,
 }
 
-/// What the hooks send to the daemon.
-pub(crate) struct Feeds {
-    pub(crate) events: Events,
-    pub(crate) log: EbpfLogger<&'static dyn log::Log>,
-}
+/// The diagnostics of the programs that one daemon has loaded.
+pub(crate) type Log = EbpfLogger<&'static dyn log::Log>;
 
+/// What the hooks ask of the daemon. Only one can read it at a time.
 pub(crate) struct Events(RingBuf<MapData>);
 
 impl Hooks {
-    /// Loads the programs against the pinned maps, or against new ones, which it pins. Hooks that
-    /// are already attached switch to the new programs.
-    pub(crate) fn load(pins: &Pins) -> Result<(Self, Feeds)> {
+    /// Loads the programs against the pinned maps, or against new ones, which it pins.
+    pub(crate) fn load(pins: &Pins) -> Result<(Self, Log)> {
         pins.create()?;
         let mut object = load_object(Some(pins))?;
         let log = EbpfLogger::init(&mut object).context("cannot read the hooks' log")?;
-        let events = RingBuf::try_from(Map::RingBuf(MapData::from_pin(pins.map("EVENTS"))?))?;
         let mut hooks =
             Self { object, pins: pins.clone(), is_fencing: false, rejected: BTreeMap::new() };
         PROGRAMS.iter().try_for_each(|name| hooks.program(name).map(drop))?;
+        Ok((hooks, log))
+    }
+
+    /// Loads those too that would wait until they are needed. A failure shows then.
+    pub(crate) fn load_the_rest(&mut self) {
+        let names: Vec<_> = self.object.programs().map(|(name, _)| name.to_owned()).collect();
+        names.iter().for_each(|name| drop(self.program(name)));
+    }
+
+    /// Switches the hooks that are already attached to these programs.
+    pub(crate) fn replace_the_old(&mut self) -> Result<()> {
+        let pins = self.pins.clone();
         for (cgroup, name) in pins.attached()? {
-            let program = hooks.program(&name)?.fd()?.as_fd();
+            let program = self.program(&name)?.fd()?.as_fd();
             match Link::open(&pins.link(cgroup, &name))?.update(program) {
                 Err(gone) if gone.raw_os_error() == Some(ENOLINK) => pins.detach(cgroup, &name)?,
                 updated => updated.context("cannot replace a hook's program")?,
             }
         }
-        let events = Events(events);
-        Ok((hooks, Feeds { events, log }))
+        Ok(())
+    }
+
+    pub(crate) fn events(&self) -> Result<Events> {
+        Ok(Events(RingBuf::try_from(Map::RingBuf(MapData::from_pin(self.pins.map("EVENTS"))?))?))
     }
 
     /// Puts the programs through the verifier, and pins and attaches nothing.

@@ -76,6 +76,7 @@ pub(crate) struct Lookups {
     network_map: HashMap<MapData, u64, u32>,
     purse_map: HashMap<MapData, Plain<Purse>, u32>,
     capture_map: HashMap<MapData, u64, u64>,
+    unknown_map: HashMap<MapData, u64, u64>,
     /// What the maps hold, so that only changes are written.
     names: Vec<NameRow>,
     listings: BTreeMap<ListingKey, Listing>,
@@ -95,6 +96,7 @@ impl Lookups {
             network_map: pins.open("NETWORKS")?,
             purse_map: pins.open("PURSES")?,
             capture_map: pins.open("CAPTURES")?,
+            unknown_map: pins.open("UNKNOWN")?,
             purses: BTreeMap::new(),
             routes: BTreeMap::new(),
             networks: BTreeMap::new(),
@@ -130,6 +132,13 @@ impl Lookups {
     /// The cgroups that have acted as a mesh's sidecar, and when each last did.
     pub(crate) fn captures(&self) -> impl Iterator<Item = (CgroupId, Nanos)> {
         self.capture_map.iter().flatten().map(|(cgroup, at)| (CgroupId(cgroup), Nanos(at)))
+    }
+
+    /// Forgets since when a cgroup has waited to be classified, for those that `is_over` picks.
+    pub(crate) fn forget_waits(&mut self, is_over: impl Fn(CgroupId) -> bool) {
+        let over: Vec<_> =
+            self.unknown_map.keys().flatten().filter(|&id| is_over(CgroupId(id))).collect();
+        over.iter().for_each(|id| drop(self.unknown_map.remove(id)));
     }
 
     pub(crate) fn set_purses(&mut self, wanted: &BTreeMap<Purse, AccountId>) -> Result<()> {

@@ -5,7 +5,7 @@
 use std::fs::File;
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::AsRawFd as _;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt as _;
 use std::sync::Arc;
 use std::time::Duration;
@@ -68,7 +68,7 @@ impl Network {
     }
 }
 
-fn cookie_of(socket: &Socket) -> io::Result<NetworkId> {
+pub(crate) fn cookie_of(socket: &impl AsRawFd) -> io::Result<NetworkId> {
     let (mut cookie, mut size) = (0_u64, size_of::<u64>() as libc::socklen_t);
     let (fd, value) = (socket.as_raw_fd(), (&raw mut cookie).cast());
     // SAFETY: the kernel writes at most `size` bytes to `cookie`, and both outlive the call.

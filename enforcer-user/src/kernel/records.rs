@@ -5,11 +5,12 @@ use enforcer_common::account::{Account, MAX_NAME};
 use enforcer_common::layout::Config;
 use enforcer_common::limit::{Ask, Limit, Ring, Shape};
 use enforcer_common::{AccountId, LimitId, Nanos};
+use jiff::{Timestamp, Unit};
 
 use super::Pins;
 use super::table::Table;
 use crate::policy::{Kind, LimitKey, Name, Scope};
-use crate::quota::Store;
+use crate::quota::{Now, Store};
 
 pub(crate) struct Records {
     config: Table<Config>,
@@ -83,6 +84,35 @@ impl Records {
             // What is only held may yet come back.
             Shape::Allowance => (limit.capacity() == 0).then_some(Nanos::FOREVER),
             _ => limit.take(|| self.ring(id).ok(), Ask::PEEK, now).err(),
+        })
+    }
+
+    /// Has everything admitted until then. A time that has passed ends a suspension.
+    pub(crate) fn suspend(&self, until: Nanos) -> Result<()> {
+        self.config()?.suspended_until.set(until.0);
+        for (_, id) in self.accounts()? {
+            self.account(id)?.suspended_until.set(until.0);
+        }
+        Ok(())
+    }
+
+    /// When the suspension ends, if one is in force.
+    pub(crate) fn suspension(&self, now: Now) -> Result<Option<Timestamp>> {
+        let until = Nanos(self.config()?.suspended_until.get());
+        Ok(now
+            .to_wall(until)
+            .filter(|_| until > now.boot)
+            .and_then(|at| at.round(Unit::Second).ok()))
+    }
+
+    /// Whether a limit is as a new one would be. A budget always is, since the ledger refills it.
+    pub(crate) fn is_at_rest(&self, id: LimitId, now: Nanos) -> Result<bool> {
+        let limit = self.limit(id)?;
+        let all = Ask { need: limit.capacity(), take: 0 };
+        Ok(match limit.shape() {
+            Shape::Allowance => true,
+            Shape::Bucket => limit.bucket.is_full(now),
+            Shape::Window => limit.take(|| self.ring(id).ok(), all, now).is_ok(),
         })
     }
 

@@ -101,7 +101,21 @@ impl Ledger {
     }
 
     pub(crate) fn standings(&self) -> Result<BTreeMap<Scope, Standing>> {
-        self.rows("SELECT kind, name, team, paused, mark, serial, held FROM accounts", [], |row| {
+        self.standings_where("", [])
+    }
+
+    pub(crate) fn standing(&self, scope: &Scope) -> Result<Option<(Scope, Standing)>> {
+        Ok(self.standings_where("WHERE kind = ? AND name = ?", key(scope))?.pop_first())
+    }
+
+    fn standings_where(
+        &self,
+        filter: &str,
+        values: impl rusqlite::Params,
+    ) -> Result<BTreeMap<Scope, Standing>> {
+        let query =
+            format!("SELECT kind, name, team, paused, mark, serial, held FROM accounts {filter}");
+        self.rows(&query, values, |row| {
             let counters = row.get::<_, Option<String>>(4)?.map(|text| serde_json::from_str(&text));
             let held = row.get::<_, Option<String>>(6)?.map(|text| serde_json::from_str(&text));
             let mark = Mark {

@@ -5,14 +5,14 @@ use std::collections::BTreeSet;
 use enforcer_common::Meter;
 use enforcer_common::account::Mode;
 
-use super::{Agent, Agents, Limits, Name, Policy, Scope};
+use super::{Agent, Agents, Name, Policy, Scope};
 use crate::text::list;
 
 impl Policy {
     /// Every warning about `agents`.
     pub(crate) fn advice<'a>(&'a self, agents: impl Agents<'a>) -> Vec<String> {
         let agents =
-            agents.filter(|(name, _)| **name != Name::unclassified() || !self.roots.is_empty());
+            agents.filter(|(name, _)| **name != Name::unclassified() || self.has_strangers());
         let in_kernel = agents.clone().filter(|(_, agent)| !agent.mode.is_metered());
         let is_all_metered = agents.clone().next().is_some() && in_kernel.clone().next().is_none();
         let keys = |wanted: fn(Meter) -> bool| {
@@ -47,38 +47,36 @@ impl Policy {
 
     /// The warnings that do not follow from kernel mode itself.
     pub(crate) fn surprises<'a>(&'a self, agents: impl Agents<'a>) -> Vec<String> {
-        let those = |test: &dyn Fn(&Agent) -> bool| {
-            list(
-                agents.clone().filter(|(_, agent)| test(agent)).map(|(name, _)| Scope::agent(name)),
-            )
+        let those = |test: &dyn Fn(&Name, &Agent) -> bool| {
+            let found = agents.clone().filter(|(name, agent)| test(name, agent));
+            list(found.map(|(name, _)| Scope::agent(name)))
         };
-        let has_usd = |limits: &Limits| limits.iter().any(|(key, _)| key.meter == Meter::Usd);
-        let shared_usd = self.groups().any(|(_, limits)| has_usd(limits));
-        let has_estimated_usd =
-            |agent: &Agent| !agent.mode.is_metered() && (shared_usd || has_usd(&agent.limits));
-        let shares_concurrency = |agent: &Agent| {
-            let team = agent.team.as_ref().and_then(|team| self.teams.get(team));
+        let has_estimated_usd = |name: &Name, agent: &Agent| {
+            !agent.mode.is_metered() && self.counts_dollars(name, agent)
+        };
+        let shares_concurrency = |name: &Name, agent: &Agent| {
             let providers = self.destinations().flat_map(|(_, p)| [&p.limits, &p.limits_per_agent]);
-            let mut all = [&agent.limits, &self.org].into_iter().chain(team).chain(providers);
+            let mut all =
+                self.shared_by(name, agent.team.as_ref()).chain([&agent.limits]).chain(providers);
             all.any(|limits| limits.concurrency().is_some())
         };
         warnings([
-            (those(&|agent| agent.dry_run), "dry run, so nothing is refused"),
-            (those(&|agent| agent.allows_in_vain), "egress is open, so `allow` has no effect; add `egress: allowlist`"),
+            (those(&|_, agent| agent.dry_run), "dry run, so nothing is refused"),
+            (those(&|_, agent| agent.allows_in_vain), "egress is open, so `allow` has no effect; add `egress: allowlist`"),
             (
-                those(&|agent| agent.mode.is_metered() && !agent.interfaces.is_empty()),
+                those(&|_, agent| agent.mode.is_metered() && !agent.interfaces.is_empty()),
                 "what only the guard sees cannot be metered, so it reaches no provider through `interface`",
             ),
             (
-                those(&|agent| !agent.mode.is_metered() && shares_concurrency(agent)),
+                those(&|name, agent| !agent.mode.is_metered() && shares_concurrency(name, agent)),
                 "`concurrency` is not enforced, because the kernel cannot see when a call ends; it needs `mode: metered`",
             ),
             (
-                those(&|agent| agent.model_price.is_none() && has_estimated_usd(agent)),
+                those(&|name, agent| agent.model_price.is_none() && has_estimated_usd(name, agent)),
                 "no model is named, so dollars assume $3 in and $15 out for a million tokens",
             ),
             (
-                those(&|agent| agent.price().is_free() && has_estimated_usd(agent)),
+                those(&|name, agent| agent.price().is_free() && has_estimated_usd(name, agent)),
                 "its model has no price for tokens, so its dollar limits are never reached",
             ),
         ])

@@ -141,7 +141,7 @@ pub(super) struct Settings {
     interfaces: Vec<String>,
     has_allowlist: Option<bool>,
     pub(super) allowlist: Allowlist,
-    team: Option<Name>,
+    pub(super) team: Option<Name>,
     pub(super) is_metered: Option<bool>,
     falls_back_to_kernel: Option<bool>,
     on_short_budget: Option<OnShortBudget>,
@@ -151,7 +151,7 @@ pub(super) struct Settings {
     breaker: BreakerSettings,
     model_price: Option<Price>,
     cache_share: Option<u32>,
-    limits: Limits,
+    pub(super) limits: Limits,
 }
 
 impl Settings {
@@ -159,43 +159,65 @@ impl Settings {
     pub(super) fn read(field: &Field, policy: Option<&Policy>) -> Read<Self> {
         let mut settings = Self::default();
         for entry in field.entries()? {
-            match entry.key {
-                "cgroup" => settings.cgroups = entry.each(CgroupPath::new)?,
-                "team" => settings.team = Some(entry.parse(|text| team(text, policy))?),
-                // No limit applies to a user yet, so there is nothing to keep.
-                "user" => entry.parse(Name::new).map(drop)?,
-                "mode" => {
-                    settings.is_metered =
-                        Some(entry.one_of(&[("kernel", false), ("metered", true)])?);
-                }
-                "sidecar" => settings.sidecars = entry.each(CgroupPath::new)?,
-                "interface" => settings.interfaces = entry.each(read_interface)?,
-                "egress" => {
-                    settings.has_allowlist =
-                        Some(entry.one_of(&[("open", false), ("allowlist", true)])?);
-                }
-                "allow" => settings.allowlist.read_allow(&entry)?,
-                "resolvers" => settings.allowlist.read_resolvers(&entry)?,
-                "on-daemon-down" => {
-                    settings.falls_back_to_kernel =
-                        Some(entry.one_of(&[("refuse", false), ("kernel", true)])?);
-                }
-                "on-short-budget" => {
-                    settings.on_short_budget = Some(entry.one_of(&OnShortBudget::NAMES)?);
-                }
-                "default-max-output" => {
-                    settings.default_max_output = Some(entry.parse(read_tokens)?);
-                }
-                "dry-run" => settings.dry_run = Some(entry.switch()?),
-                "max-wait" => settings.max_wait = Some(entry.duration()?),
-                "breakers" => settings.breaker = BreakerSettings::read(&entry)?,
-                "estimate" => settings.read_estimate(&entry, policy)?,
-                "limits" => settings.limits = Limits::read(&entry, Algorithm::TokenBucket)?,
-                key if Limits::is_key(key) => return Err(entry.error("belongs under `limits`")),
-                _ => return Err(entry.unknown_key(&KEYS)),
-            }
+            settings.read_entry(&entry, policy)?;
         }
         Ok(settings)
+    }
+
+    /// Keys for many agents.
+    pub(super) fn read_shared(field: &Field, policy: &Policy) -> Read<Self> {
+        let settings = Self::read(field, Some(policy))?;
+        settings.refuse_claims(field).map(|()| settings)
+    }
+
+    pub(super) fn refuse_claims(&self, field: &Field) -> Read<()> {
+        match self.claims().next() {
+            None => Ok(()),
+            Some(claim) => Err(field.error(format!(
+                "cannot have the {claim}, which is one agent's; name a parent cgroup under `roots`"
+            ))),
+        }
+    }
+
+    pub(super) fn is_key(key: &str) -> bool {
+        KEYS.contains(&key)
+    }
+
+    pub(super) fn read_entry(&mut self, entry: &Field, policy: Option<&Policy>) -> Read<()> {
+        match entry.key {
+            "cgroup" => self.cgroups = entry.each(CgroupPath::new)?,
+            "team" => self.team = Some(entry.parse(|text| team(text, policy))?),
+            // No limit applies to a user yet, so there is nothing to keep.
+            "user" => entry.parse(Name::new).map(drop)?,
+            "mode" => {
+                self.is_metered = Some(entry.one_of(&[("kernel", false), ("metered", true)])?);
+            }
+            "sidecar" => self.sidecars = entry.each(CgroupPath::new)?,
+            "interface" => self.interfaces = entry.each(read_interface)?,
+            "egress" => {
+                self.has_allowlist = Some(entry.one_of(&[("open", false), ("allowlist", true)])?);
+            }
+            "allow" => self.allowlist.read_allow(entry)?,
+            "resolvers" => self.allowlist.read_resolvers(entry)?,
+            "on-daemon-down" => {
+                self.falls_back_to_kernel =
+                    Some(entry.one_of(&[("refuse", false), ("kernel", true)])?);
+            }
+            "on-short-budget" => {
+                self.on_short_budget = Some(entry.one_of(&OnShortBudget::NAMES)?);
+            }
+            "default-max-output" => {
+                self.default_max_output = Some(entry.parse(read_tokens)?);
+            }
+            "dry-run" => self.dry_run = Some(entry.switch()?),
+            "max-wait" => self.max_wait = Some(entry.duration()?),
+            "breakers" => self.breaker = BreakerSettings::read(entry)?,
+            "estimate" => self.read_estimate(entry, policy)?,
+            "limits" => self.limits = Limits::read(entry, Algorithm::TokenBucket)?,
+            key if Limits::is_key(key) => return Err(entry.error("belongs under `limits`")),
+            _ => return Err(entry.unknown_key(&KEYS)),
+        }
+        Ok(())
     }
 
     /// What no second agent may have too.
@@ -219,7 +241,7 @@ impl Settings {
         Ok(())
     }
 
-    fn overlay(mut self, top: &Self) -> Self {
+    pub(super) fn overlay(mut self, top: &Self) -> Self {
         self.cgroups.extend_from_slice(&top.cgroups);
         self.sidecars.extend_from_slice(&top.sidecars);
         self.interfaces.extend_from_slice(&top.interfaces);
@@ -268,7 +290,8 @@ impl Policy {
             let most = MAX_NAME - 1;
             return Err(format!("the names {name} and {tool} can be {most} bytes long together"));
         }
-        let mut all = self.defaults.clone().overlay(own);
+        let layers = self.namespace_of(name).map(|namespace| &namespace.defaults).into_iter();
+        let mut all = layers.chain([own]).fold(self.defaults.clone(), Settings::overlay);
         let mode = match (all.is_metered, all.falls_back_to_kernel) {
             (Some(true), Some(true)) => Mode::MeteredOrKernel,
             (Some(true), _) => Mode::Metered,
@@ -282,13 +305,7 @@ impl Policy {
         for (period, dollars) in USD_DEFAULTS.into_iter().filter(|_| mode.is_metered()) {
             set_default(Meter::Usd, period, dollars * NANODOLLARS, Algorithm::FixedWindow);
         }
-        let team = all.team.as_ref().and_then(|team| self.teams.get(team));
-        let scopes = [&all.limits, &self.org].into_iter().chain(team);
-        if scopes.flat_map(Limits::iter).count() > MAX_APPLIED {
-            return Err(format!(
-                "at most {MAX_APPLIED} limits can apply to one agent, with its team's and the org's"
-            ));
-        }
+        self.check_room(name, &all.limits, all.team.as_ref())?;
         let soft_budgets = (USD_DEFAULTS.into_iter())
             .filter(|&(period, _)| !all.limits.names(LimitKey::new(Meter::Usd, period)))
             .map(|(period, dollars)| (period, dollars * NANODOLLARS))
@@ -314,6 +331,37 @@ impl Policy {
             limits: all.limits,
             soft_budgets,
         })
+    }
+
+    /// The limits that an agent shares with others, whichever provider it calls.
+    pub(super) fn shared_by(
+        &self,
+        name: &Name,
+        team: Option<&Name>,
+    ) -> impl Iterator<Item = &Limits> {
+        let namespace = self.namespace_of(name).map(|namespace| &namespace.limits);
+        [&self.org].into_iter().chain(team.and_then(|team| self.teams.get(team))).chain(namespace)
+    }
+
+    pub(super) fn check_room(
+        &self,
+        name: &Name,
+        own: &Limits,
+        team: Option<&Name>,
+    ) -> Result<(), String> {
+        if self.shared_by(name, team).chain([own]).flat_map(Limits::iter).count() > MAX_APPLIED {
+            return Err(format!(
+                "at most {MAX_APPLIED} limits can apply to one agent, with those that it shares"
+            ));
+        }
+        Ok(())
+    }
+
+    /// Whether any dollar limit applies to the agent.
+    pub(super) fn counts_dollars(&self, name: &Name, agent: &Agent) -> bool {
+        let providers = self.providers.values().map(|provider| &provider.limits);
+        let all = self.shared_by(name, agent.team.as_ref()).chain([&agent.limits]).chain(providers);
+        all.flat_map(Limits::iter).any(|(key, _)| key.meter == Meter::Usd)
     }
 }
 

@@ -61,6 +61,22 @@ impl Allowlist {
         self.resolvers = top.resolvers.clone().or(self.resolvers.take());
     }
 
+    /// Keeps only what `bound` admits too. Returns the keys that lost an entry.
+    pub(super) fn tighten(&mut self, bound: &Self) -> impl Iterator<Item = &'static str> + use<> {
+        let covers = |all: &[IpNet], range: &IpNet| all.iter().any(|wide| wide.contains(range));
+        let lost = self.names.extract_if(.., |name| !bound.has_name(name)).count()
+            + self.ranges.extract_if(.., |range| !covers(&bound.ranges, range)).count();
+        let keeps_resolvers = match (&self.resolvers, &bound.resolvers) {
+            (Some(own), Some(bound)) => own.iter().all(|range| covers(bound, range)),
+            // The ceiling may only widen the choice, so an agent that made none keeps the host's.
+            (own, _) => own.is_none(),
+        };
+        if !keeps_resolvers {
+            self.resolvers.clone_from(&bound.resolvers);
+        }
+        (lost != 0).then_some("allow").into_iter().chain((!keeps_resolvers).then_some("resolvers"))
+    }
+
     pub(super) fn has_entries(&self) -> bool {
         !self.names.is_empty() || !self.ranges.is_empty()
     }

@@ -145,16 +145,7 @@ impl<'a> Field<'a> {
     }
 
     pub(super) fn duration(&self) -> Read<Duration> {
-        const LONGEST: Duration = Duration::from_secs(7 * 24 * 3600);
-        self.parse(|text| {
-            let span = if text == "0" { "0s" } else { text }.parse::<SignedDuration>();
-            let span = span.map_err(|_| format!("{text:?} is not a time such as 30s, 5m or 1h"))?;
-            match Duration::try_from(span) {
-                Ok(span) if span <= LONGEST => Ok(span),
-                Ok(_) => Err(format!("{text:?} is longer than a week")),
-                Err(_) => Err(format!("{text:?} is negative")),
-            }
-        })
+        self.parse(read_duration)
     }
 
     fn child(&self, index: usize, key: &'a str, node: &'a Node) -> Self {
@@ -165,5 +156,16 @@ impl<'a> Field<'a> {
         };
         let route = [self.route.as_slice(), &[index]].concat();
         Self { node, key, path, route }
+    }
+}
+
+pub(crate) fn read_duration(text: &str) -> Result<Duration, String> {
+    const LONGEST: Duration = Duration::from_secs(7 * 24 * 3600);
+    let span = if text == "0" { "0s" } else { text }.parse::<SignedDuration>();
+    let span = span.map_err(|_| format!("{text:?} is not a time such as 30s, 5m or 1h"))?;
+    match Duration::try_from(span) {
+        Ok(span) if span <= LONGEST => Ok(span),
+        Ok(_) => Err(format!("{text:?} is longer than a week")),
+        Err(_) => Err(format!("{text:?} is negative")),
     }
 }

@@ -94,6 +94,24 @@ impl Quota {
             Algorithm::SlidingWindow | Algorithm::FixedWindow => Shape::Window,
         }
     }
+
+    /// A quota that admits no more than either.
+    fn within(self, bound: Self) -> Self {
+        let rate = self.rate.min(bound.rate);
+        // Another algorithm may bunch calls in a way that the bound's own would not.
+        let fits = match self.algorithm {
+            Algorithm::LeakyBucket => true,
+            Algorithm::SlidingWindow => rate <= bound.burst,
+            Algorithm::FixedWindow => rate <= bound.burst / 2,
+            Algorithm::TokenBucket => false,
+        };
+        let algorithm = if fits { self.algorithm } else { bound.algorithm };
+        let burst = match algorithm {
+            Algorithm::TokenBucket | Algorithm::LeakyBucket => self.burst.min(bound.burst),
+            Algorithm::SlidingWindow | Algorithm::FixedWindow => rate,
+        };
+        Self { rate, burst, algorithm }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -139,6 +157,25 @@ impl Limits {
     /// Whether the key is set, if only to `unlimited`.
     pub(super) fn names(&self, key: LimitKey) -> bool {
         self.quotas.contains_key(&key)
+    }
+
+    pub(super) fn has(&self, key: LimitKey) -> bool {
+        self.quotas.get(&key).is_some_and(Option::is_some)
+    }
+
+    /// Makes each limit at least as strict as `bound`'s. Returns the keys that it changed.
+    pub(super) fn tighten(&mut self, bound: &Self) -> Vec<String> {
+        let mut changed = Vec::new();
+        for (key, bound) in bound.iter() {
+            let own = self.quotas.entry(key).or_default();
+            let strict = own.map_or(bound, |own| own.within(bound));
+            changed.extend((own.replace(strict) != Some(strict)).then(|| key.to_string()));
+        }
+        if bound.concurrency().is_some_and(|most| self.concurrency().is_none_or(|own| own > most)) {
+            self.concurrency = bound.concurrency;
+            changed.push(CONCURRENCY.into());
+        }
+        changed
     }
 
     pub(super) fn set_default(&mut self, key: LimitKey, quota: Quota) {

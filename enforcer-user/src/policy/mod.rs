@@ -1,16 +1,20 @@
-//! YAML and flags, read into one validated [`Policy`].
+//! YAML, labels and flags, read into one validated [`Policy`].
 
 mod advice;
 mod agent;
 mod amount;
 mod breakers;
 mod builtin;
+mod ceiling;
+mod discovery;
 mod egress;
 mod error;
 mod field;
 mod hosts;
+mod labels;
 mod limit;
 mod name;
+mod namespace;
 mod price;
 mod provider;
 mod read;
@@ -18,7 +22,7 @@ mod read;
 mod tests;
 mod tree;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -28,9 +32,12 @@ use jiff::tz::TimeZone;
 pub(crate) use agent::{Agent, Flags, OnShortBudget};
 pub(crate) use amount::{NANODOLLARS, show_amount};
 pub(crate) use breakers::BreakerRule;
+pub(crate) use discovery::Runtime;
 pub(crate) use egress::Allowlist;
 pub(crate) use error::PolicyError;
+pub(crate) use field::read_duration;
 pub(crate) use hosts::{NameState, NameTable};
+pub(crate) use labels::{Labelling, Labels, Ruling};
 pub(crate) use limit::{Algorithm, LimitKey, Limits, Quota};
 pub(crate) use name::{CgroupPath, Kind, Name, Scope, nearest};
 pub(crate) use price::{Price, Rates, WrittenPrices, list_price};
@@ -38,11 +45,14 @@ pub(crate) use provider::{Api, Provider};
 pub(crate) use read::read_file;
 
 use self::agent::Settings;
+use self::ceiling::Ceiling;
+use self::namespace::Namespace;
 use self::price::Prices;
 
 #[derive(Debug)]
 pub(crate) struct Policy {
     pub(crate) roots: Vec<CgroupPath>,
+    pub(crate) discovery: BTreeSet<Runtime>,
     pub(crate) timezone: TimeZone,
     pub(crate) unknown_wait: Duration,
     pub(crate) org: Limits,
@@ -63,12 +73,19 @@ pub(crate) struct Policy {
     /// What the file says of each agent, for flags to be laid over.
     written: BTreeMap<Name, Settings>,
     defaults: Settings,
+    ceiling: Ceiling,
+    namespaces: BTreeMap<Name, Namespace>,
     prices: Prices,
 }
 
 impl Policy {
     pub(crate) fn written_prices(&self) -> &WrittenPrices {
         &self.prices.written
+    }
+
+    /// Whether there can be cgroups under the hooks that no agent claims.
+    pub(crate) fn has_strangers(&self) -> bool {
+        !self.roots.is_empty() || !self.discovery.is_empty()
     }
 
     /// The providers, and then the tools.
@@ -96,9 +113,11 @@ impl Policy {
                 .iter()
                 .map(|(name, tool)| (Scope::purse(agent, name), &tool.limits_per_agent))
         });
+        let namespaces = self.namespace_limits(agents.clone());
         agents
             .map(|(name, agent)| (Scope::agent(name), &agent.limits))
             .chain(purses)
+            .chain(namespaces)
             .chain(self.groups())
     }
 }

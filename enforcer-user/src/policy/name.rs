@@ -29,7 +29,18 @@ impl Name {
         Self("unclassified".into())
     }
 
+    /// The Kubernetes namespace of an agent that is named `NAMESPACE/NAME`.
+    pub(crate) fn namespace(&self) -> Option<Self> {
+        self.0.split_once('/').map(|(namespace, _)| Self(namespace.into()))
+    }
+
     pub(crate) fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl std::borrow::Borrow<str> for Name {
+    fn borrow(&self) -> &str {
         &self.0
     }
 }
@@ -64,11 +75,19 @@ pub(crate) enum Kind {
     Tool = 5,
     /// One agent's use of one tool. Its name is `TOOL/AGENT`.
     Purse = 6,
+    Namespace = 7,
 }
 
 impl Kind {
-    pub(crate) const ALL: [Self; 6] =
-        [Self::Agent, Self::Team, Self::Org, Self::Provider, Self::Tool, Self::Purse];
+    pub(crate) const ALL: [Self; 7] = [
+        Self::Agent,
+        Self::Team,
+        Self::Org,
+        Self::Provider,
+        Self::Tool,
+        Self::Purse,
+        Self::Namespace,
+    ];
 
     pub(crate) fn as_str(self) -> &'static str {
         match self {
@@ -78,6 +97,7 @@ impl Kind {
             Self::Provider => "provider",
             Self::Tool => "tool",
             Self::Purse => "purse",
+            Self::Namespace => "namespace",
         }
     }
 }
@@ -107,6 +127,12 @@ impl Scope {
     pub(crate) fn as_purse(&self) -> Option<(Name, Name)> {
         let (tool, agent) = self.name.0.split_once('/').filter(|_| self.kind == Kind::Purse)?;
         Some((Name(agent.into()), Name(tool.into())))
+    }
+
+    /// The scopes whose limits the agent `name` may share: its team, its namespace and the org.
+    pub(crate) fn above(name: &Name, team: Option<&Name>) -> [Option<Self>; 3] {
+        let namespace = name.namespace().map(|name| Self { kind: Kind::Namespace, name });
+        [team.map(|team| Self::new(Kind::Team, team)), namespace, Some(Self::org())]
     }
 
     pub(crate) fn org() -> Self {
@@ -153,6 +179,11 @@ impl CgroupPath {
 
     pub(crate) fn as_str(&self) -> &str {
         &self.0
+    }
+
+    /// `None` for a name that a path cannot hold.
+    pub(crate) fn child(&self, name: &str) -> Option<Self> {
+        Self::new(&format!("{}/{name}", self.0)).ok()
     }
 
     /// Whether `other` is this cgroup or lies below it.

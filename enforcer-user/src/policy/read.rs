@@ -12,15 +12,16 @@ use enforcer_common::limit::Shape;
 use jiff::fmt::temporal::DateTimeParser;
 use jiff::tz::TimeZone;
 
-use super::agent::{self, Settings};
+use super::agent::Settings;
+use super::ceiling::Ceiling;
 use super::field::{Field, Read};
 use super::hosts::{HostPattern, NameTable};
 use super::price::{PriceTable, Prices, list_price};
 use super::provider::{read_proxy, read_range};
 use super::tree::{self, Node};
 use super::{
-    Algorithm, CgroupPath, Kind, Limits, Name, Policy, PolicyError, Provider, Scope, builtin,
-    nearest,
+    Algorithm, CgroupPath, Kind, Limits, Name, Policy, PolicyError, Provider, Runtime, Scope,
+    builtin, nearest,
 };
 
 const MAX_FILE: u64 = 16 << 20;
@@ -30,8 +31,9 @@ const HTTPS: u16 = 443;
 const UNKNOWN_WAIT: Duration = Duration::from_secs(10);
 
 /// In the order in which they are read, since the later ones refer to the earlier.
-const KEYS: [&str; 16] = [
+const KEYS: [&str; 19] = [
     "roots",
+    "discovery",
     "timezone",
     "unknown-wait",
     "direct",
@@ -46,6 +48,8 @@ const KEYS: [&str; 16] = [
     "defaults",
     "dry-run",
     "resolvers",
+    "ceiling",
+    "namespaces",
     "agents",
 ];
 
@@ -84,6 +88,7 @@ impl Policy {
     fn read(root: &Field, prices: PriceTable) -> Read<Self> {
         let mut policy = Self {
             roots: Vec::new(),
+            discovery: BTreeSet::new(),
             timezone: TimeZone::UTC,
             unknown_wait: UNKNOWN_WAIT,
             org: Limits::default(),
@@ -98,6 +103,8 @@ impl Policy {
             agents: BTreeMap::new(),
             written: BTreeMap::new(),
             defaults: Settings::default(),
+            ceiling: Ceiling::default(),
+            namespaces: BTreeMap::new(),
             prices: Prices::new(prices),
         };
         let mut entries = root.entries()?;
@@ -120,16 +127,22 @@ impl Policy {
                 }
                 "providers" => policy.read_providers(&entry)?,
                 "tools" => policy.read_tools(&entry)?,
-                "defaults" => policy.read_defaults(&entry)?,
+                "defaults" => policy.defaults = Settings::read_shared(&entry, &policy)?,
                 "dry-run" => drop(policy.defaults.dry_run.get_or_insert(entry.switch()?)),
                 "resolvers" if policy.defaults.allowlist.resolvers.is_some() => {
                     return Err(entry.error("is already set under `defaults`"));
                 }
                 "resolvers" => policy.defaults.allowlist.read_resolvers(&entry)?,
                 "agents" => policy.read_agents(&entry)?,
-                "discovery" => return Err(entry.unsupported("labels on containers")),
+                "discovery" => policy.discovery = Runtime::read_all(&entry)?,
+                "ceiling" => policy.ceiling = Ceiling::read(&entry, &policy)?,
+                "namespaces" => {
+                    for (name, namespace) in named(&entry)? {
+                        policy.read_namespace(name, &namespace)?;
+                    }
+                }
                 "store" => return Err(entry.unsupported("limits shared between hosts")),
-                key if agent::KEYS.contains(&key) && key != "limits" => {
+                key if Settings::is_key(key) && key != "limits" => {
                     return Err(entry.error("belongs under `defaults` or an agent"));
                 }
                 "limits" => return Err(entry.error("belongs under `defaults`, `org` or an agent")),
@@ -152,16 +165,6 @@ impl Policy {
     pub(crate) fn steered_ports(&self) -> BTreeSet<u16> {
         let providers = self.destinations().flat_map(|(_, provider)| &provider.ports);
         providers.chain(&self.proxy_ports).chain(&[HTTPS]).copied().collect()
-    }
-
-    fn read_defaults(&mut self, field: &Field) -> Read<()> {
-        self.defaults = Settings::read(field, Some(self))?;
-        match self.defaults.claims().next() {
-            None => Ok(()),
-            Some(claim) => Err(field.error(format!(
-                "cannot have the {claim}, which is one agent's; name a parent cgroup under `roots`"
-            ))),
-        }
     }
 
     fn read_providers(&mut self, field: &Field) -> Read<()> {

@@ -1,4 +1,4 @@
-//! The local CA, and the certificates that it makes for providers' names.
+//! The CA, and the certificates that it makes for providers' names.
 
 use std::collections::HashMap;
 use std::io::{ErrorKind, Write as _};
@@ -19,6 +19,9 @@ use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject as _;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
+use super::signer::Signer;
+use crate::folders::Folders;
+
 /// The key and the certificate in one file, so that neither is ever there without the other. The
 /// number is the format's version.
 const FILE: &str = "ca-v1.pem";
@@ -28,25 +31,37 @@ const LEAF_DAYS: i32 = 7;
 const MOST_LEAVES: usize = 1024;
 
 pub(crate) struct Authority {
-    certificate: CertificateDer<'static>,
-    issuer: Issuer<'static, KeyPair>,
+    /// The one that signs, and those above it.
+    chain: Vec<CertificateDer<'static>>,
+    /// More for agents to trust: the one before or after a rotation.
+    others: Vec<CertificateDer<'static>>,
+    issuer: Issuer<'static, Signer>,
     /// By name, with the day on which each was made.
     leaves: Mutex<HashMap<String, (Date, Arc<ServerConfig>)>>,
 }
 
 impl Authority {
-    /// Makes the CA if there is none yet.
-    pub(crate) fn open(state_dir: &Path) -> Result<Self> {
-        let path = state_dir.join(FILE);
+    /// Those of `--ca-dir`, as a Secret of the type `kubernetes.io/tls` has them.
+    pub(crate) const FILES: [&str; 3] = ["tls.crt", "tls.key", "ca.crt"];
+
+    /// The one in `--ca-dir`, or else the host's own, which is made if there is none yet.
+    pub(crate) fn open(folders: &Folders) -> Result<Self> {
+        if let Some(folder) = &folders.ca_dir {
+            let read = Self::read_folder(folder);
+            return read.with_context(|| format!("cannot use the CA in {}", folder.display()));
+        }
+        let path = folders.state_dir.join(FILE);
         if !path.exists() {
-            create(state_dir, &path)
+            create(&folders.state_dir, &path)
                 .with_context(|| format!("cannot make the CA {}", path.display()))?;
         }
         Self::read(&path).with_context(|| format!("cannot use the CA {}", path.display()))
     }
 
-    pub(crate) fn certificate_pem(&self) -> String {
-        pem(&self.certificate)
+    /// All that an agent is to trust.
+    pub(crate) fn certificates_pem(&self) -> String {
+        let others = self.others.iter().filter(|other| !self.chain.contains(other));
+        self.chain.iter().chain(others).map(pem).collect()
     }
 
     /// `name` is a host name or an address.
@@ -62,7 +77,9 @@ impl Authority {
         leaf.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         let key = KeyPair::generate()?;
-        let chain = vec![leaf.signed_by(&key, &self.issuer)?.der().clone()];
+        let mut chain = vec![leaf.signed_by(&key, &self.issuer)?.der().clone()];
+        // For a client that trusts only the root above an intermediate.
+        chain.extend_from_slice(&self.chain);
         let mut config = ServerConfig::builder_with_provider(super::crypto())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
@@ -83,10 +100,23 @@ impl Authority {
             facts.uid() == nix::unistd::geteuid().as_raw() && facts.mode() & 0o077 == 0;
         ensure!(is_private, "others than root can read its key; make it root's, with mode 600");
         let text = std::fs::read(path)?;
-        let certificate = CertificateDer::from_pem_slice(&text).context("it has no certificate")?;
-        let key = PrivateKeyDer::from_pem_slice(&text).context("it has no key")?;
-        let issuer = Issuer::from_ca_cert_der(&certificate, KeyPair::try_from(&key)?)?;
-        Ok(Self { certificate, issuer, leaves: Mutex::default() })
+        Self::from_pem(&text, &text, &[])
+    }
+
+    fn read_folder(folder: &Path) -> Result<Self> {
+        let read = |name| std::fs::read(folder.join(name)).context(name);
+        let [chain, key, others] = Self::FILES;
+        let others = if folder.join(others).exists() { read(others)? } else { Vec::new() };
+        Self::from_pem(&read(chain)?, &read(key)?, &others)
+    }
+
+    fn from_pem(chain: &[u8], key: &[u8], others: &[u8]) -> Result<Self> {
+        let all = |text| CertificateDer::pem_slice_iter(text).collect::<Result<Vec<_>, _>>();
+        let (chain, others) = (all(chain)?, all(others)?);
+        let certificate = chain.first().context("it has no certificate")?;
+        let key = PrivateKeyDer::from_pem_slice(key).context("it has no key")?;
+        let issuer = Issuer::from_ca_cert_der(certificate, Signer::new(certificate, key)?)?;
+        Ok(Self { chain, others, issuer, leaves: Mutex::default() })
     }
 }
 

@@ -38,6 +38,7 @@ pub(super) async fn greet(
     client: TcpStream,
     from: SocketAddr,
 ) {
+    let _open = shared.connections.begin();
     let origin =
         Origin { network: network.id, client: Endpoint::new(from.ip(), from.port()), spare: 0 };
     let view = shared.view();

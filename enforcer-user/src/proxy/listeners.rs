@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::{AsFd as _, OwnedFd};
 use std::os::unix::fs::MetadataExt as _;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +15,7 @@ use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
 use super::{Shared, greeting};
-use crate::kernel::Network;
+use crate::kernel::{Network, cookie_of};
 
 const BACKLOG: i32 = 4096;
 /// Other ports to try where the usual one is taken.
@@ -25,18 +26,31 @@ pub(super) struct Listeners {
     home: Arc<File>,
     /// By the namespace's inode. A listener keeps its namespace alive, so that is not reused.
     open: BTreeMap<u64, Post>,
+    /// From the daemon before this one, with the connections that wait on them.
+    handed_over: BTreeMap<NetworkId, Vec<OwnedFd>>,
     pub(super) failures: Vec<String>,
 }
 
 struct Post {
     network: NetworkId,
     port: u16,
+    listeners: Vec<Arc<TcpListener>>,
     _accepting: JoinSet<()>,
 }
 
 impl Listeners {
-    pub(super) fn new() -> io::Result<Self> {
-        Ok(Self { home: Arc::new(Network::home()?), open: BTreeMap::new(), failures: Vec::new() })
+    pub(super) fn new(listeners: Vec<OwnedFd>) -> io::Result<Self> {
+        let mut handed_over = BTreeMap::<_, Vec<_>>::new();
+        for listener in listeners {
+            handed_over.entry(cookie_of(&listener)?).or_default().push(listener);
+        }
+        let home = Arc::new(Network::home()?);
+        Ok(Self { home, open: BTreeMap::new(), handed_over, failures: Vec::new() })
+    }
+
+    pub(super) fn copies(&self) -> io::Result<Vec<OwnedFd>> {
+        let all = self.open.values().flat_map(|post| &post.listeners);
+        all.map(|listener| listener.as_fd().try_clone_to_owned()).collect()
     }
 
     pub(super) fn converge(
@@ -56,7 +70,11 @@ impl Listeners {
                 || {
                     let network = Arc::new(Network::new(namespace, &self.home)?);
                     ports.insert(network.id, 0);
-                    Post::open(shared, &network, port)
+                    let bound = match self.handed_over.remove(&network.id) {
+                        Some(listeners) => adopt(listeners),
+                        None => bind_somewhere(shared, &network, port),
+                    };
+                    bound.map(|(port, listeners)| Post::open(shared, &network, port, listeners))
                 },
                 Ok,
             );
@@ -71,6 +89,7 @@ impl Listeners {
                 )),
             }
         }
+        self.handed_over.clear();
         ports
     }
 
@@ -81,20 +100,42 @@ impl Listeners {
 }
 
 impl Post {
-    fn open(shared: &Arc<Shared>, network: &Arc<Network>, port: u16) -> io::Result<Self> {
-        let mut bound = bind_both(shared, network, port);
-        for _ in 0..OTHER_PORTS {
-            if bound.as_ref().is_err_and(|error| error.kind() == ErrorKind::AddrInUse) {
-                bound = bind_both(shared, network, 0);
-            }
+    fn open(
+        shared: &Arc<Shared>,
+        network: &Arc<Network>,
+        port: u16,
+        listeners: Vec<TcpListener>,
+    ) -> Self {
+        let listeners: Vec<_> = listeners.into_iter().map(Arc::new).collect();
+        let serve =
+            |listener| accept(Arc::clone(shared), Arc::clone(network), Arc::clone(listener));
+        Self {
+            network: network.id,
+            port,
+            _accepting: listeners.iter().map(serve).collect(),
+            listeners,
         }
-        let (port, listeners) = bound?;
-        let mut accepting = JoinSet::new();
-        for listener in listeners {
-            accepting.spawn(accept(Arc::clone(shared), Arc::clone(network), listener));
-        }
-        Ok(Self { network: network.id, port, _accepting: accepting })
     }
+}
+
+fn adopt(listeners: Vec<OwnedFd>) -> io::Result<(u16, Vec<TcpListener>)> {
+    let listeners = listeners.into_iter().map(|fd| TcpListener::from_std(fd.into()));
+    let listeners = listeners.collect::<io::Result<Vec<_>>>()?;
+    Ok((listeners.first().ok_or(ErrorKind::NotFound)?.local_addr()?.port(), listeners))
+}
+
+fn bind_somewhere(
+    shared: &Shared,
+    network: &Network,
+    port: u16,
+) -> io::Result<(u16, Vec<TcpListener>)> {
+    let mut bound = bind_both(shared, network, port);
+    for _ in 0..OTHER_PORTS {
+        if bound.as_ref().is_err_and(|error| error.kind() == ErrorKind::AddrInUse) {
+            bound = bind_both(shared, network, 0);
+        }
+    }
+    bound
 }
 
 fn bind_both(shared: &Shared, network: &Network, port: u16) -> io::Result<(u16, Vec<TcpListener>)> {
@@ -115,7 +156,7 @@ fn bind_both(shared: &Shared, network: &Network, port: u16) -> io::Result<(u16, 
     }
 }
 
-async fn accept(shared: Arc<Shared>, network: Arc<Network>, listener: TcpListener) {
+async fn accept(shared: Arc<Shared>, network: Arc<Network>, listener: Arc<TcpListener>) {
     loop {
         match listener.accept().await {
             Ok((client, from)) => {

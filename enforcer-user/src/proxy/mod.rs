@@ -13,17 +13,19 @@ mod opening;
 mod relay;
 mod room;
 mod session;
+mod signer;
 mod socket;
 mod stream;
 mod tab;
 mod teller;
+mod trust;
 mod turns;
 mod upstream;
 mod view;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::path::Path;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -32,10 +34,12 @@ use enforcer_common::account::{Cause, Counter};
 use enforcer_common::{AccountId, NetworkId};
 use parking_lot::{Mutex, RwLock};
 use tokio::runtime::Runtime;
+use tokio::sync::watch;
 use tracing::warn;
 
 pub(crate) use authority::{Authority, system_roots_pem};
 pub(crate) use teller::Teller;
+pub(crate) use trust::Trust;
 pub(crate) use view::{Files, View};
 
 use self::listeners::Listeners;
@@ -65,13 +69,15 @@ pub(crate) struct Proxy {
 struct Shared {
     teller: Arc<Teller>,
     steering: Steering,
-    authority: Authority,
     view: RwLock<Arc<View>>,
     room: Arc<Room>,
     notes: Mutex<BTreeSet<String>>,
     /// Connections to allowed names that are open, and relayed calls that are under way.
     visits: Calls,
     relaying: Calls,
+    connections: Calls,
+    /// True once another daemon has taken over, and clients are to move to it between calls.
+    is_replaced: watch::Sender<bool>,
 }
 
 impl Shared {
@@ -99,20 +105,21 @@ impl Proxy {
     pub(crate) fn start(
         teller: &Arc<Teller>,
         pins: &Pins,
-        state_dir: &Path,
         view: View,
+        listeners: Vec<OwnedFd>,
     ) -> Result<Self> {
         let shared = Arc::new(Shared {
             teller: Arc::clone(teller),
             steering: Steering::open(pins)?,
-            authority: Authority::open(state_dir)?,
             view: RwLock::new(Arc::new(view)),
             room: Arc::new(Room::for_all()),
             notes: Mutex::default(),
             visits: Calls::default(),
             relaying: Calls::default(),
+            connections: Calls::default(),
+            is_replaced: watch::Sender::new(false),
         });
-        let listeners = Listeners::new()?;
+        let listeners = Listeners::new(listeners)?;
         let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         let runtime = builder.worker_threads(threads).thread_name("proxy").enable_all().build();
@@ -143,6 +150,32 @@ impl Proxy {
         self.listeners.close();
     }
 
+    pub(crate) fn copies_of_listeners(&self) -> std::io::Result<Vec<OwnedFd>> {
+        self.listeners.copies()
+    }
+
+    /// For a daemon that has been replaced. Returns once its last connection has ended.
+    pub(crate) async fn see_clients_off(&mut self) {
+        self.stop_listening();
+        self.shared.is_replaced.send_replace(true);
+        loop {
+            // First, since a connection that has just been accepted may not be counted yet.
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            if self.shared.connections.is_idle() && self.shared.teller.is_idle() {
+                return;
+            }
+            // The daemon in force cannot end these calls.
+            for &id in self.shared.view().agents.keys() {
+                let account = self.shared.teller.records.account(id);
+                if account.is_ok_and(|it| it.paused.get() != 0 && it.is_enforced(host::boot_time()))
+                {
+                    self.end_calls_of(id);
+                }
+            }
+        }
+    }
+
+    /// For a daemon that stops with no successor.
     pub(crate) async fn drain(&mut self) {
         self.stop_listening();
         let (began, Shared { teller, visits, relaying, .. }) = (Instant::now(), &*self.shared);

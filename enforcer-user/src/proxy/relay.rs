@@ -96,7 +96,7 @@ async fn admit(
     let call = Call {
         agent: purse,
         provider: tool,
-        scopes: [purse, tool, AccountId::NONE, AccountId::NONE],
+        scopes: [purse, tool, AccountId::NONE, AccountId::NONE, AccountId::NONE],
         connection,
         bytes: (head.uri.path().len() + size_of_headers(&head.headers)) as u64,
         max_wait: terms.agent.max_wait.into(),

@@ -3,18 +3,11 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 
-use nix::sys::resource::Resource::RLIMIT_NOFILE;
-use nix::sys::resource::{getrlimit, setrlimit};
+use crate::kernel::process;
 
 /// Steered connections of one agent. Each takes two descriptors, and a quarter of all is left for others.
-pub(super) static MOST_CONNECTIONS: LazyLock<usize> = LazyLock::new(|| {
-    let (soft, hard) = getrlimit(RLIMIT_NOFILE).unwrap_or((1024, 1024));
-    // Linux's default ceiling takes `CAP_SYS_RESOURCE`.
-    let raised = [hard.max(1 << 20), hard]
-        .into_iter()
-        .find(|&files| setrlimit(RLIMIT_NOFILE, files, files).is_ok());
-    (raised.unwrap_or(soft) / 8 * 3).min(16_384) as usize
-});
+pub(super) static MOST_CONNECTIONS: LazyLock<usize> =
+    LazyLock::new(|| (process::allow_many_files() / 8 * 3).min(16_384) as usize);
 
 pub(super) struct Room {
     free: AtomicUsize,

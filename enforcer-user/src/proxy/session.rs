@@ -6,9 +6,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
+use anyhow::Context as _;
 use enforcer_common::AccountId;
 use enforcer_common::account::{Cause, Counter};
 use http::uri::Authority;
+use http::{HeaderValue, StatusCode, header};
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -23,7 +25,7 @@ use tokio_rustls::server::TlsStream;
 use super::stream::{Calls, Paced, Rewound};
 use super::upstream::{Upstream, Way};
 use super::view::Tenancy;
-use super::{PATIENCE, Shared, exchange, relay};
+use super::{PATIENCE, Shared, Trust, exchange, relay};
 
 const LONGEST_IDLE: Duration = Duration::from_secs(300);
 const LARGEST_HEAD: usize = 128 * 1024;
@@ -113,7 +115,8 @@ async fn end_tls(
     let name =
         hello.client_hello().server_name().unwrap_or(otherwise).trim_end_matches('.').to_owned();
     let turn = tenancy.turn.acquire().await?;
-    let handshake = hello.into_stream(shared.authority.serving(&name, jiff::Timestamp::now())?);
+    let authority = shared.view().authority.clone().context("there is no CA")?;
+    let handshake = hello.into_stream(authority.serving(&name, jiff::Timestamp::now())?);
     tokio::task::yield_now().await;
     drop(turn);
     let client = handshake.await.inspect_err(|error| note_distrust(shared, agent, error))?;
@@ -123,14 +126,14 @@ async fn end_tls(
 /// Some clients send an alert, and some only close.
 fn note_distrust(shared: &Shared, agent: AccountId, error: &io::Error) {
     shared.turn_away(agent, Counter::ConnectionsRefused, Cause::Untrusted);
-    if let Some(terms) = shared.view().agents.get(&agent)
-        && error.kind() == io::ErrorKind::InvalidData
-    {
-        shared.note(format!(
-            "agent {} does not trust the enforcer's CA, so it cannot reach providers; give it the \
-             output of `enforcer ca --bundle`",
-            terms.name
-        ));
+    let finding = match error.kind() {
+        io::ErrorKind::InvalidData => {
+            "does not trust the enforcer's CA, so it cannot reach providers"
+        }
+        _ => "broke off a TLS handshake, as a client does that does not trust the enforcer's CA",
+    };
+    if let Some(terms) = shared.view().agents.get(&agent) {
+        shared.note(format!("agent {} {finding}; {}", terms.name, Trust::FIX));
     }
 }
 
@@ -144,11 +147,20 @@ async fn speak(
     let service = service_fn(|request| {
         let (session, in_call) = (Arc::clone(&session), calls.begin());
         Box::pin(async move {
-            Ok::<_, Infallible>(if session.is_relayed {
+            let shared = Arc::clone(&session.shared);
+            let mut reply = if session.is_relayed {
                 relay::answer(session, request, in_call).await
             } else {
                 exchange::answer(session, request, in_call).await
-            })
+            };
+            // Closing an idle HTTP/1 connection instead could cross the client's next request.
+            if !is_h2
+                && *shared.is_replaced.borrow()
+                && reply.status() != StatusCode::SWITCHING_PROTOCOLS
+            {
+                reply.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+            }
+            Ok::<_, Infallible>(reply)
         })
     });
     let serving = async {
@@ -158,7 +170,14 @@ async fn speak(
                 .auto_date_header(false)
                 .max_concurrent_streams(MOST_STREAMS)
                 .max_header_list_size(LARGEST_HEAD as u32);
-            Box::pin(server.serve_connection(TokioIo::new(client), service)).await
+            let mut connection = Box::pin(server.serve_connection(TokioIo::new(client), service));
+            let mut is_replaced = session.shared.is_replaced.subscribe();
+            tokio::select! {
+                outcome = &mut connection => return outcome,
+                _ = is_replaced.wait_for(|&is_replaced| is_replaced) => {}
+            }
+            connection.as_mut().graceful_shutdown();
+            connection.await
         } else {
             let (mut server, client) = (http1::Builder::new(), Paced::new(client, calls.clone()));
             server.auto_date_header(false).max_buf_size(LARGEST_HEAD);

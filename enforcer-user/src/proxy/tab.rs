@@ -79,7 +79,7 @@ impl<'a> Payer<'a> {
     }
 
     fn price(self, want: Want) -> (Call, Quote) {
-        let Terms { agent, team, org, .. } = self.terms;
+        let Terms { agent, above: [team, namespace, org], .. } = self.terms;
         let is_free = want.order.kind == Kind::Free;
         let quote = Quote {
             prices: Arc::clone(&self.view.prices),
@@ -90,7 +90,7 @@ impl<'a> Payer<'a> {
         let call = Call {
             agent: self.agent,
             provider: self.seller.id,
-            scopes: [self.agent, *team, *org, self.seller.id],
+            scopes: [self.agent, *team, *namespace, *org, self.seller.id],
             connection: want.opens_a_connection,
             bytes: want.bytes as u64,
             likely_input: if is_free { 0 } else { want.most_input.div_ceil(USUAL_BYTES_PER_TOKEN) },

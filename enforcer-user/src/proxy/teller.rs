@@ -1,14 +1,16 @@
 //! The one desk, shared between tasks and given a clock.
 
 use std::collections::HashMap;
+use std::fs::File;
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use enforcer_common::AccountId;
-use parking_lot::Mutex;
+use enforcer_common::{AccountId, Nanos};
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Notify, oneshot};
 
 use crate::kernel::{Records, host};
-use crate::quota::{self, Bill, Call, Denial, Desk, Hold, Outcome, Ticket};
+use crate::quota::{self, Amount, Bill, Call, Denial, Desk, Hold, Outcome, Ticket};
 
 pub(crate) struct Teller {
     pub(super) records: Records,
@@ -20,7 +22,11 @@ pub(crate) struct Teller {
 struct State {
     desk: Desk,
     waiting: HashMap<Ticket, oneshot::Sender<Result<Admitted, Denial>>>,
+    /// Locked with the state, while another daemon's desk works on the same maps.
+    turns: Option<File>,
 }
+
+struct Turn<'a>(MutexGuard<'a, State>);
 
 /// A hold that is settled when this is dropped, so no path can leak one.
 pub(super) struct Admitted {
@@ -35,19 +41,27 @@ impl Teller {
         Self { records, state: Mutex::default(), queue_moved: Notify::new() }
     }
 
+    pub(crate) fn take_turns(&self, turns: Option<File>) {
+        self.state.lock().turns = turns;
+    }
+
+    /// Charges what daemons that have died had set aside, and returns whose that was.
+    pub(crate) fn forfeit_others(&self, now: Nanos) -> Vec<(AccountId, Amount)> {
+        self.lock().desk.forfeit_the_rest(&self.records, self.accounts(), now)
+    }
+
     /// Runs `change` while no call is admitted or settled. It may change which limits apply to whom.
     pub(crate) fn rearrange<T>(&self, change: impl FnOnce(&mut Desk) -> T) -> T {
-        let mut state = self.state.lock();
+        let mut state = self.lock();
         let outcome = change(&mut state.desk);
-        let end = self.records.config().map_or(0, |config| config.accounts_end.get());
-        quota::recount(&self.records, (1..end).map(AccountId));
+        quota::recount(&self.records, self.accounts());
         outcome
     }
 
     /// A caller that stops waiting leaves the queue, and its call is never sent.
     pub(super) async fn admit(self: &Arc<Self>, call: Call) -> Result<Admitted, Denial> {
         let (ticket, answer) = {
-            let mut state = self.state.lock();
+            let mut state = self.lock();
             match state.desk.arrive(&self.records, call, host::boot_time()) {
                 (_, Some(outcome)) => return self.guard(outcome),
                 (ticket, None) => {
@@ -63,7 +77,7 @@ impl Teller {
     }
 
     pub(super) fn impose(self: &Arc<Self>, call: Call) -> Result<Admitted, Denial> {
-        let outcome = self.state.lock().desk.impose(&self.records, call, host::boot_time());
+        let outcome = self.lock().desk.impose(&self.records, call, host::boot_time());
         self.guard(outcome)
     }
 
@@ -72,14 +86,14 @@ impl Teller {
     }
 
     pub(super) fn is_idle(&self) -> bool {
-        self.state.lock().desk.is_idle()
+        self.lock().desk.is_idle()
     }
 
     pub(super) async fn serve_queue(self: Arc<Self>) {
         loop {
             let now = host::boot_time();
             let (answers, due_at) = {
-                let State { desk, waiting } = &mut *self.state.lock();
+                let State { desk, waiting, .. } = &mut *self.lock();
                 let decided = desk.advance(&self.records, now).into_iter();
                 let answers = decided.map(|(ticket, outcome)| (waiting.remove(&ticket), outcome));
                 (answers.collect::<Vec<_>>(), desk.due_at())
@@ -99,8 +113,40 @@ impl Teller {
         }
     }
 
+    fn accounts(&self) -> impl Iterator<Item = AccountId> + Clone {
+        (1..self.records.config().map_or(0, |config| config.accounts_end.get())).map(AccountId)
+    }
+
+    fn lock(&self) -> Turn<'_> {
+        let state = self.state.lock();
+        if let Some(Err(error)) = state.turns.as_ref().map(File::lock) {
+            tracing::error!("cannot take turns with the other daemon: {error}");
+        }
+        Turn(state)
+    }
+
     fn guard(self: &Arc<Self>, outcome: Outcome) -> Result<Admitted, Denial> {
         outcome.map(|hold| Admitted { teller: Arc::clone(self), hold, bill: Bill::default() })
+    }
+}
+
+impl Deref for Turn<'_> {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        &self.0
+    }
+}
+
+impl DerefMut for Turn<'_> {
+    fn deref_mut(&mut self) -> &mut State {
+        &mut self.0
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        let _ = self.turns.as_ref().map(File::unlock);
     }
 }
 
@@ -113,7 +159,7 @@ impl Admitted {
 impl Drop for Admitted {
     fn drop(&mut self) {
         let Self { teller, hold, bill } = self;
-        let mut state = teller.state.lock();
+        let mut state = teller.lock();
         state.desk.settle(&teller.records, std::mem::take(hold), bill, host::boot_time());
         if !state.waiting.is_empty() {
             teller.queue_moved.notify_one();
@@ -126,7 +172,7 @@ struct Place<'a>(&'a Teller, Ticket);
 impl Drop for Place<'_> {
     fn drop(&mut self) {
         let Self(teller, ticket) = *self;
-        let mut state = teller.state.lock();
+        let mut state = teller.lock();
         if state.waiting.remove(&ticket).is_some() {
             state.desk.leave(ticket);
             teller.queue_moved.notify_one();

@@ -12,7 +12,7 @@ use rustls::pki_types::pem::PemObject as _;
 use rustls::{ClientConfig, RootCertStore};
 use tokio::sync::{Notify, Semaphore};
 
-use super::authority::system_roots;
+use super::authority::{Authority, system_roots};
 use super::room::{MOST_CONNECTIONS, Room};
 use crate::kernel::Directory;
 use crate::policy::{Agent, Api, Kind, Name, NameTable, Policy, Scope};
@@ -79,6 +79,8 @@ pub(crate) struct View {
     /// The metered agents.
     pub(super) agents: HashMap<AccountId, Terms>,
     pub(super) prices: Arc<PriceList>,
+    /// `None` while `--ca-dir` holds none.
+    pub(super) authority: Option<Arc<Authority>>,
     /// With the tools, in the order that `names` goes by.
     providers: Vec<Seller>,
     names: NameTable,
@@ -89,8 +91,8 @@ pub(crate) struct View {
 pub(super) struct Terms {
     pub(super) name: Name,
     pub(super) agent: Agent,
-    pub(super) team: AccountId,
-    pub(super) org: AccountId,
+    /// Its team, its namespace and the org.
+    pub(super) above: [AccountId; 3],
     /// What it pays each tool from.
     pub(super) purses: HashMap<AccountId, AccountId>,
     pub(super) tenancy: Arc<Tenancy>,
@@ -123,10 +125,10 @@ impl View {
         files: &Files,
         agents: &BTreeMap<Name, Agent>,
         directory: &Directory,
+        authority: Option<Arc<Authority>>,
     ) -> Result<Self> {
         let id = |scope| directory.find(&scope).unwrap_or_default();
         let terms = |(name, agent): (&Name, &Agent)| {
-            let team = agent.team.as_ref().map(|team| id(Scope::new(Kind::Team, team)));
             let tenancy = Tenancy {
                 room: Arc::new(Room::for_an_agent()),
                 connections: Arc::new(Semaphore::new(*MOST_CONNECTIONS)),
@@ -138,8 +140,8 @@ impl View {
                 purses: policy.tools.keys().map(purse).collect(),
                 name: name.clone(),
                 agent: agent.clone(),
-                team: team.unwrap_or_default(),
-                org: id(Scope::org()),
+                above: Scope::above(name, agent.team.as_ref())
+                    .map(|it| it.map(id).unwrap_or_default()),
                 tenancy: Arc::new(tenancy),
             };
             (id(Scope::agent(name)), terms)
@@ -160,6 +162,7 @@ impl View {
             providers: providers.collect(),
             names: policy.names.clone(),
             prices,
+            authority,
             tls,
         })
     }

@@ -30,6 +30,14 @@ impl Amount {
         }
     }
 
+    pub(super) fn combine(self, other: Self, how: fn(u64, u64) -> u64) -> Self {
+        Self {
+            input: how(self.input, other.input),
+            output: how(self.output, other.output),
+            usd: how(self.usd, other.usd),
+        }
+    }
+
     fn capped(input: u64, output: u64, usd: u64) -> Self {
         let [input, output] = [input, output].map(|tokens| tokens.min(MOST_TOKENS));
         Self { input, output, usd: usd.min(MOST_USD) }
@@ -76,8 +84,8 @@ impl Bound {
 pub(crate) struct Call {
     pub(crate) agent: AccountId,
     pub(crate) provider: AccountId,
-    /// Every scope that the call is under way in: those two, the team and the org.
-    pub(crate) scopes: [AccountId; 4],
+    /// Every scope that the call is under way in: those two, the team, the namespace and the org.
+    pub(crate) scopes: [AccountId; 5],
     /// It is the first on its connection.
     pub(crate) connection: bool,
     pub(crate) bytes: u64,

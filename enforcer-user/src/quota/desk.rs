@@ -42,10 +42,17 @@ pub(crate) enum Denial {
 
 pub(crate) type Outcome = Result<Hold, Denial>;
 
+#[derive(Clone, Copy, Default)]
+struct Share {
+    calls: u64,
+    held: Amount,
+}
+
 #[derive(Default)]
 pub(crate) struct Desk {
     concurrency: HashMap<AccountId, u64>,
-    under_way: HashMap<AccountId, u64>,
+    /// This desk's part of what the accounts have under way and held.
+    own: HashMap<AccountId, Share>,
     queue: Queue,
     last_ticket: Ticket,
     /// When the clock frees the first of the waiting calls.
@@ -58,7 +65,29 @@ impl Desk {
     }
 
     pub(crate) fn is_idle(&self) -> bool {
-        self.under_way.values().all(|&calls| calls == 0)
+        self.own.is_empty()
+    }
+
+    /// Charges in full the holds that are not this desk's, since their calls may have been served.
+    /// For when no other desk is alive. Returns the accounts that had any.
+    pub(crate) fn forfeit_the_rest(
+        &self,
+        store: &impl Store,
+        accounts: impl Iterator<Item = AccountId> + Clone,
+        now: Nanos,
+    ) -> Vec<(AccountId, Amount)> {
+        let mut forfeited = Vec::new();
+        for (id, account) in accounts.clone().filter_map(|id| Some((id, store.find_account(id)?))) {
+            let own = self.own.get(&id).copied().unwrap_or_default();
+            account.under_way.set(own.calls);
+            let rest = Amount::held_by(account).combine(own.held, u64::saturating_sub);
+            if rest != Amount::default() {
+                rest.forfeit(store, account, now);
+                forfeited.push((id, rest));
+            }
+        }
+        holds::recount(store, accounts);
+        forfeited
     }
 
     /// With no outcome yet, the call waits and [`Self::advance`] gives one later.
@@ -75,7 +104,7 @@ impl Desk {
         };
         let agent = parties.agent;
         let open_until = agent.gate.open_until.get();
-        let is_probe = open_until != 0 && agent.paused.get() == 0 && agent.dry_run.get() == 0;
+        let is_probe = open_until != 0 && agent.paused.get() == 0 && agent.is_enforced(now);
         if is_probe && !agent.gate.take_probe(open_until, now) {
             // An SDK would wait a breaker out, only to hear then that its budget is spent.
             let denial = match parties.output_limit(&call) {
@@ -126,9 +155,7 @@ impl Desk {
 
     /// Charges `bill` and frees the hold, in an order in which a crash can only charge too much.
     pub(crate) fn settle(&mut self, store: &impl Store, hold: Hold, bill: &Bill, now: Nanos) {
-        for scope in hold.call.scopes {
-            self.under_way.entry(scope).and_modify(|calls| *calls -= 1);
-        }
+        self.book(store, &hold, u64::wrapping_sub);
         let Some(parties) = Parties::of(store, &hold.call) else { return };
         let (amount, ahead) = (bill.amount(), hold.call.likely_input);
         for account in parties.both() {
@@ -177,7 +204,7 @@ impl Desk {
         now: Nanos,
     ) -> Option<Outcome> {
         let agent = parties.agent;
-        let (is_paused, is_dry_run) = (agent.paused.get() != 0, agent.dry_run.get() != 0);
+        let (is_paused, is_dry_run) = (agent.paused.get() != 0, !agent.is_enforced(now));
         if is_paused && !is_dry_run {
             return Some(Err(refuse(agent, &call, Denial::Paused, now)));
         }
@@ -245,7 +272,7 @@ impl Desk {
         });
         let by_concurrency = call.scopes.iter().filter_map(|scope| {
             let (cause, most) = (Cause::Concurrency(*scope), *self.concurrency.get(scope)?);
-            let is_full = self.under_way.get(scope).copied().unwrap_or(0) >= most;
+            let is_full = parties.store.find_account(*scope)?.under_way.get() >= most;
             let wait = if most == 0 { Nanos::FOREVER } else { Nanos::ZERO };
             (is_full || is_behind(cause)).then_some(Snag { cause, wait })
         });
@@ -270,12 +297,30 @@ impl Desk {
         let agent = parties.agent;
         if let Some(last) = agent.last_refusal().filter(|last| last.until == Nanos::FOREVER)
             && amount != Amount::default()
-            && agent.dry_run.get() == 0
+            && agent.is_enforced(now)
         {
             agent.note_refusal(Refusal { until: now, ..last });
         }
-        call.scopes.iter().for_each(|&scope| *self.under_way.entry(scope).or_default() += 1);
-        Hold { call, amount, lowered_to }
+        let hold = Hold { call, amount, lowered_to };
+        self.book(parties.store, &hold, u64::wrapping_add);
+        hold
+    }
+
+    /// Adds a call to those under way, or takes it off.
+    fn book(&mut self, store: &impl Store, hold: &Hold, change: fn(u64, u64) -> u64) {
+        for &scope in hold.call.scopes.iter().filter(|&&scope| scope != AccountId::NONE) {
+            let own = self.own.entry(scope).or_default();
+            own.calls = change(own.calls, 1);
+            if [hold.call.agent, hold.call.provider].contains(&scope) {
+                own.held = own.held.combine(hold.amount, change);
+            }
+            if own.calls == 0 {
+                self.own.remove(&scope);
+            }
+            if let Some(account) = store.find_account(scope) {
+                account.under_way.add(change(0, 1));
+            }
+        }
     }
 }
 

@@ -60,6 +60,16 @@ impl Amount {
         self.shift(store, account, u64::wrapping_neg);
     }
 
+    /// Turns a hold into estimated spend.
+    pub(super) fn forfeit(self, store: &impl Store, account: &Account, now: Nanos) {
+        self.count_for(account);
+        account.last_spent.set(now.0);
+        for (id, limit) in limits(store, account).filter(|(_, limit)| is_guarded(limit)) {
+            charge(store, id, limit, self.on(limit.meter()), now);
+        }
+        self.release(store, account);
+    }
+
     fn shift(self, store: &impl Store, account: &Account, signed: fn(u64) -> u64) {
         for (_, limit) in limits(store, account).filter(|(_, limit)| is_guarded(limit)) {
             limit.held.add(signed(self.on(limit.meter())));
@@ -75,30 +85,6 @@ pub(super) fn charge(store: &impl Store, id: LimitId, limit: &Limit, amount: u64
     if amount != 0 {
         let _ = limit.take(|| store.find_ring(id), Ask { need: 0, take: amount }, now);
     }
-}
-
-/// Charges in full the holds that a dead daemon left, since its calls may have been served.
-/// Returns the accounts that had any.
-pub(crate) fn forfeit(
-    store: &impl Store,
-    accounts: impl Iterator<Item = AccountId> + Clone,
-    now: Nanos,
-) -> Vec<(AccountId, Amount)> {
-    let mut forfeited = Vec::new();
-    for (id, account) in accounts.clone().filter_map(|id| Some((id, store.find_account(id)?))) {
-        let held = Amount::held_by(account);
-        if held != Amount::default() {
-            held.count_for(account);
-            account.last_spent.set(now.0);
-            for (id, limit) in limits(store, account).filter(|(_, limit)| is_guarded(limit)) {
-                charge(store, id, limit, held.on(limit.meter()), now);
-            }
-            account.held.iter().for_each(|word| word.set(0));
-            forfeited.push((id, held));
-        }
-    }
-    recount(store, accounts);
-    forfeited
 }
 
 /// Works out each limit's `held` afresh. Call it after a change to which limits apply to whom.

@@ -15,6 +15,6 @@ pub(crate) use breaker::{Breaker, Change};
 pub(crate) use calendar::{Calendar, Now};
 pub(crate) use call::{Amount, Bill, Bound, Call, Tokens, cost_of};
 pub(crate) use desk::{Denial, Desk, Hold, Outcome};
-pub(crate) use holds::{Store, applied, forfeit, recount};
+pub(crate) use holds::{Store, applied, recount};
 pub(crate) use queue::Ticket;
 pub(crate) use usage::Usage;

@@ -64,7 +64,7 @@ fn call(agent: usize, input: u64, output_limit: u64) -> Call {
     Call {
         agent: AGENTS[agent],
         provider: PROVIDER,
-        scopes: [AGENTS[agent], AccountId::NONE, AccountId::NONE, PROVIDER],
+        scopes: [AGENTS[agent], AccountId::NONE, AccountId::NONE, AccountId::NONE, PROVIDER],
         likely_input: input,
         bound: Bound {
             input_tokens: input,
@@ -251,7 +251,7 @@ impl Model {
                     self.owed[hold.call.agent.0 as usize - 1] += hold.amount.usd;
                 }
                 (self.desk, self.waiting) = Default::default();
-                forfeit(&self.maps, (1..4).map(AccountId), self.now);
+                self.desk.forfeit_the_rest(&self.maps, (1..4).map(AccountId), self.now);
             }
         }
         for (ticket, outcome) in self.desk.advance(&self.maps, self.now) {

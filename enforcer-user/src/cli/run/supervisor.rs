@@ -69,8 +69,8 @@ fn oversee(folders: &Folders, stream: &mut UnixStream) -> Result<()> {
     };
     let (start, began) = (look()?, Instant::now());
     let mut narrator = Narrator::new(start.clone());
-    let authority = start.is_metered().then(|| Authority::open(&folders.state_dir)).transpose()?;
-    send(stream, &Report::Started { ca: authority.map(|authority| authority.certificate_pem()) })?;
+    let authority = start.is_metered().then(|| Authority::open(folders)).transpose()?;
+    send(stream, &Report::Started { ca: authority.map(|authority| authority.certificates_pem()) })?;
     stream.set_read_timeout(Some(POLL))?;
     while stream
         .read(&mut [0])

@@ -8,19 +8,7 @@ use std::path::PathBuf;
 use anyhow::{Context as _, Result};
 use tempfile::TempDir;
 
-use crate::proxy::system_roots_pem;
-
-/// These replace a client's roots: Python's, Go's, Rust's, curl's, Codex's and gRPC's.
-const REPLACING: [&str; 6] = [
-    "SSL_CERT_FILE",
-    "REQUESTS_CA_BUNDLE",
-    "CURL_CA_BUNDLE",
-    "AWS_CA_BUNDLE",
-    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
-    "CODEX_CA_CERTIFICATE",
-];
-/// These add to them.
-const ADDING: [&str; 2] = ["NODE_EXTRA_CA_CERTS", "DENO_CERT"];
+use crate::proxy::{self, system_roots_pem};
 
 /// The files last until this is dropped.
 pub(super) struct Trust {
@@ -35,8 +23,8 @@ impl Trust {
             let folder = tempfile::Builder::new().prefix("enforcer-ca-").tempdir()?;
             fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
             let (roots, mut variables) = (system_roots_pem(), Vec::new());
-            let usual = REPLACING.map(|name| (name, roots.as_str())).into_iter();
-            for (name, usual) in usual.chain(ADDING.map(|name| (name, ""))) {
+            let usual = proxy::Trust::REPLACING.map(|name| (name, roots.as_str())).into_iter();
+            for (name, usual) in usual.chain(proxy::Trust::ADDING.map(|name| (name, ""))) {
                 let own = std::env::var_os(name).and_then(|path: OsString| fs::read(path).ok());
                 let path = folder.path().join(format!("{name}.pem"));
                 let before = own.as_deref().unwrap_or(usual.as_bytes());

@@ -1,25 +1,30 @@
 //! The event loop.
 
+mod leave;
+
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
 use enforcer_common::Nanos;
 use enforcer_common::account::Pause;
 use serde_json::{Value, to_value};
-use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, interval};
 use tracing::{info, warn};
 
-use super::absent;
+use self::leave::{Signals, Stop};
+use super::correspondents::Correspondents;
 use super::engine::{Duty, Engine};
-use super::policy_file::PolicyFile;
 use super::source::Source;
+use super::watched_file::WatchedFile;
+use super::{Options, handover};
 use crate::control::{Call, Request, Server};
-use crate::discovery::{Answers, CgroupWatch, resolve};
+use crate::discovery::{Answers, CgroupWatch, News, resolve};
 use crate::folders::{Folders, Locks};
-use crate::kernel::{Feeds, host, interfaces, process, readiness_of};
+use crate::kernel::{Events, Log, host, interfaces, process, readiness_of};
+use crate::policy::Runtime;
 use crate::quota::Now;
 use crate::text::count;
 
@@ -31,6 +36,7 @@ const RESCAN: Nanos = Nanos::from_secs(2);
 const RESOLVE: Nanos = Nanos::from_secs(30);
 /// `status` and `run` wait for the first try at a policy's names.
 const FIRST_TRY: Duration = Duration::from_millis(1800);
+const FIRST_LISTING: Nanos = Nanos::from_secs(3);
 const LATER_TRIES: Duration = Duration::from_secs(15);
 /// How long a daemon that `run` started waits for that run, and after the last one for its sockets.
 const FIRST_RUN: Nanos = Nanos::from_secs(5);
@@ -40,12 +46,17 @@ const EVENT_BATCH: usize = 1024;
 
 pub(super) struct Daemon {
     engine: Engine,
-    feeds: Feeds,
+    events: Events,
+    log: Log,
+    options: Options,
+    correspondents: Correspondents,
+    /// Where this program was when it started. An upgrade puts the new one there.
+    program: PathBuf,
     server: Server,
-    file: Option<PolicyFile>,
+    file: Option<WatchedFile>,
     watch: CgroupWatch,
     interfaces: interfaces::Watch,
-    signals: [Signal; 3],
+    signals: Signals,
     lookups: JoinSet<Answers>,
     /// The names of the latest lookup.
     asked: BTreeSet<String>,
@@ -56,6 +67,8 @@ pub(super) struct Daemon {
     fold_at: Nanos,
     rescan_at: Nanos,
     resolve_at: Nanos,
+    /// Until then `status` waits for the runtimes to list their containers.
+    listed_by: Nanos,
     /// For a daemon that `run` started: when to leave if no run has come or is left.
     leave_at: Option<Nanos>,
 }
@@ -63,21 +76,22 @@ pub(super) struct Daemon {
 impl Daemon {
     pub(super) fn new(
         engine: Engine,
-        feeds: Feeds,
+        log: Log,
         server: Server,
-        file: Option<PolicyFile>,
-        transient: bool,
+        file: Option<WatchedFile>,
+        options: Options,
     ) -> Result<Self> {
-        let [hangup, interrupt, terminate] =
-            [SignalKind::hangup(), SignalKind::interrupt(), SignalKind::terminate()].map(signal);
         Ok(Self {
+            events: engine.placement.hooks.events()?,
             engine,
-            feeds,
+            log,
             server,
             file,
+            correspondents: Correspondents::start(&options),
             watch: CgroupWatch::new()?,
             interfaces: interfaces::Watch::new()?,
-            signals: [hangup?, interrupt?, terminate?],
+            signals: Signals::new()?,
+            program: std::env::current_exe()?,
             lookups: JoinSet::new(),
             asked: BTreeSet::new(),
             is_first_try: false,
@@ -85,45 +99,45 @@ impl Daemon {
             fold_at: Nanos::ZERO,
             rescan_at: Nanos::ZERO,
             resolve_at: Nanos::ZERO,
-            leave_at: transient.then(|| host::now().boot + FIRST_RUN),
+            listed_by: Nanos::ZERO,
+            leave_at: options.transient.then(|| host::now().boot + FIRST_RUN),
+            options,
         })
     }
 
     pub(super) async fn serve(mut self, folders: &Folders, locks: Locks) -> Result<()> {
-        self.policy_applied("is in force");
-        let detach_call = self.until_stopped().await?;
-        self.engine.metering.stop(&self.engine.accounts.records).await;
-        self.engine.fold(host::now());
-        let Self { engine, feeds, mut server, .. } = self;
-        // The maps and programs go when their last descriptor does, which must be before the answer.
-        drop((engine, feeds));
-        match detach_call {
-            Some(call) => {
-                info!("detaching");
-                server.answer(call, absent::remove_all(folders).map(Value::from));
+        self.server.is_shared = false;
+        loop {
+            self.policy_applied("is in force");
+            let call = match self.until_stopped().await? {
+                Stop::HandOver(call) => call,
+                stop => return self.stop(stop, folders, locks).await,
+            };
+            match self.hand_over(call, &locks) {
+                Ok(draining) => return self.drain(draining, locks).await,
+                Err(error) => {
+                    warn!("the new daemon did not take over, so this one carries on: {error:#}")
+                }
             }
-            None => info!("stopping; the hooks stay in force until `enforcer detach`"),
+            self.engine = self.engine.restart(folders, host::now())?;
+            self.events = self.engine.placement.hooks.events()?;
+            self.correspondents = Correspondents::start(&self.options);
         }
-        let answered = server.close();
-        drop(locks);
-        answered.await;
-        Ok(())
     }
 
-    /// Returns the call that asked to detach, if that is why it stopped.
-    async fn until_stopped(&mut self) -> Result<Option<Call>> {
-        let events = readiness_of(&self.feeds.events)?;
-        let log = readiness_of(&self.feeds.log)?;
+    async fn until_stopped(&mut self) -> Result<Stop> {
+        let events = readiness_of(&self.events)?;
+        let log = readiness_of(&self.log)?;
         let cgroups = readiness_of(&self.watch)?;
         let interfaces = readiness_of(&self.interfaces)?;
         let mut tick = interval(TICK);
         tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
 
         loop {
-            let [hangup, interrupt, terminate] = &mut self.signals;
+            let Signals { hangup, interrupt, terminate, upgrade } = &mut self.signals;
             tokio::select! {
                 _ = tick.tick() => if self.tick(host::now()) {
-                    return Ok(None);
+                    return Ok(Stop::Asked);
                 },
                 ready = events.readable() => if self.read_events() {
                     ready?.clear_ready();
@@ -131,7 +145,7 @@ impl Daemon {
                     tokio::task::yield_now().await;
                 },
                 ready = log.readable() => {
-                    self.feeds.log.flush();
+                    self.log.flush();
                     ready?.clear_ready();
                 }
                 ready = cgroups.readable() => {
@@ -145,12 +159,15 @@ impl Daemon {
                     self.engine.guarding.forget_interfaces();
                     self.engine.guard(host::now());
                 }
+                Some(news) = self.correspondents.news.recv() => self.hear(news),
+                Some(Ok(())) = self.correspondents.uninstall.join_next() => return Ok(Stop::Uninstalled),
                 Some(Ok(answers)) = self.lookups.join_next() => {
                     self.engine.learn(&answers, host::now());
                     self.is_first_try = false;
                 }
                 call = self.server.next() => match call.request {
-                    Request::Detach => return Ok(Some(call)),
+                    Request::Detach => return Ok(Stop::Detach(call)),
+                    Request::HandOver => return Ok(Stop::HandOver(call)),
                     Request::Status | Request::Enter(_) => {
                         self.check_file(host::now());
                         self.waiting.push(call);
@@ -158,10 +175,16 @@ impl Daemon {
                     _ => self.answer(call),
                 },
                 _ = hangup.recv() => self.reload(host::now()),
-                _ = interrupt.recv() => return Ok(None),
-                _ = terminate.recv() => return Ok(None),
+                _ = upgrade.recv() => handover::start_successor(&self.program),
+                _ = interrupt.recv() => return Ok(Stop::Asked),
+                _ = terminate.recv() => return Ok(Stop::Asked),
             }
-            if !self.is_first_try && !self.file.as_ref().is_some_and(PolicyFile::is_changing) {
+            let is_listed = self.engine.containers.registry.has_heard_from_all()
+                || host::boot_time() > self.listed_by;
+            if is_listed
+                && !self.is_first_try
+                && !self.file.as_ref().is_some_and(WatchedFile::is_changing)
+            {
                 std::mem::take(&mut self.waiting).into_iter().for_each(|call| self.answer(call));
             }
         }
@@ -179,6 +202,8 @@ impl Daemon {
             self.leave_at.is_some() && self.engine.runs.is_empty() && self.waiting.is_empty();
         if now.boot >= self.rescan_at || is_idle {
             self.rescan(now);
+        } else if now.boot < self.engine.containers.starting_until {
+            self.engine.guard(now);
         }
         if now.boot >= self.resolve_at && self.lookups.is_empty() {
             self.resolve(LATER_TRIES, now);
@@ -191,9 +216,18 @@ impl Daemon {
         false
     }
 
+    /// Takes all the news that has come in at once, since acting on it costs the same for any amount.
+    fn hear(&mut self, first: (Runtime, News)) {
+        let rest = std::iter::from_fn(|| self.correspondents.news.try_recv().ok());
+        let all = [first].into_iter().chain(rest);
+        if all.fold(false, |any, (runtime, news)| self.engine.hear(&runtime, news) | any) {
+            self.rescan(host::now());
+        }
+    }
+
     /// Returns true once the ring is empty.
     fn read_events(&mut self) -> bool {
-        let events: Vec<_> = self.feeds.events.by_ref().take(EVENT_BATCH).collect();
+        let events: Vec<_> = self.events.by_ref().take(EVENT_BATCH).collect();
         self.engine.end(events.iter().copied().filter(|event| event.cookie != 0));
         if events.iter().any(|event| event.is_call != 0) {
             self.engine.metering.look_soon();
@@ -213,10 +247,13 @@ impl Daemon {
         Ok(match request {
             Request::Status => {
                 self.rescan(now);
-                to_value(self.engine.status(self.file.as_ref().map(PolicyFile::path), now)?)?
+                let mut status =
+                    self.engine.status(self.file.as_ref().map(WatchedFile::path), now)?;
+                status.warnings.extend(self.correspondents.trouble());
+                to_value(status)?
             }
             Request::Stats { agent } => {
-                to_value(self.engine.accounts.books().stats(agent.as_ref(), now)?)?
+                to_value(self.engine.accounts.whole_books().stats(agent.as_ref(), now)?)?
             }
             Request::Outlook { agent } => {
                 self.look_afresh(now);
@@ -227,7 +264,7 @@ impl Daemon {
                 if isolate {
                     self.look_afresh(now);
                 }
-                let mut books = self.engine.accounts.books();
+                let mut books = self.engine.accounts.whole_books();
                 let stored = books.set_paused(agent, Pause::asked_for(paused, isolate));
                 let stats = books.stats(Some(agent), now)?;
                 info!("agent {agent} is {}", if paused { "paused" } else { "resumed" });
@@ -237,12 +274,10 @@ impl Daemon {
             }
             Request::Enter(run) => {
                 let warnings = self.engine.enter(run.clone(), now)?;
-                if !self.engine.names_to_resolve().is_subset(&self.asked) {
-                    self.resolve(FIRST_TRY, now);
-                }
+                self.resolve_what_is_new(now);
                 to_value(warnings)?
             }
-            Request::Detach => bail!("the event loop detaches, since it has to stop for that"),
+            Request::Detach | Request::HandOver => bail!("the event loop has to stop for that"),
             Request::Sweep => {
                 // A run may end within one tick, and its refusals belong in the log all the same.
                 self.engine.observe(now);
@@ -255,8 +290,32 @@ impl Daemon {
 
     fn rescan(&mut self, now: Now) {
         self.rescan_at = now.boot + RESCAN;
-        self.watch.cover(&self.engine.placement.cgroups, self.engine.layout.keys());
+        let (fenced, groupings) = (
+            self.engine.fences.names_to_resolve(),
+            self.engine.containers.census.groupings.clone(),
+        );
+        self.watch.cover(
+            &self.engine.placement.cgroups,
+            self.engine.layout.keys(),
+            groupings.iter(),
+        );
         self.engine.rescan(now);
+        // What has appeared in a new one before it is watched is found at the next tick.
+        if !self.engine.containers.census.groupings.is_subset(&groupings) {
+            self.rescan_at = now.boot;
+        }
+        if self.engine.fences.names_to_resolve() != fenced {
+            self.resolve_what_is_new(now);
+        }
+        let engine = &self.engine;
+        self.correspondents
+            .report(engine, || engine.status(None, now).is_ok_and(|it| it.enforcing));
+    }
+
+    fn resolve_what_is_new(&mut self, now: Now) {
+        if !self.engine.names_to_resolve().is_subset(&self.asked) {
+            self.resolve(FIRST_TRY, now);
+        }
     }
 
     /// Nothing tells the daemon of a change inside an agent's network, so an answer must not rest on
@@ -293,6 +352,8 @@ impl Daemon {
         for warning in self.engine.source.policy.advice(self.engine.agents.iter()) {
             warn!("{warning}");
         }
+        self.correspondents.follow(&self.engine.source.policy.discovery);
+        self.listed_by = now.boot + FIRST_LISTING;
         self.engine.guarding.forget_interfaces();
         self.rescan(now);
         process::release_freed_memory();

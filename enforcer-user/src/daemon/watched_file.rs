@@ -1,24 +1,24 @@
-//! Notices when the policy file has changed, and has stopped changing.
+//! Notices when a file has changed, and has stopped changing.
 
 use std::os::unix::fs::MetadataExt as _;
 use std::path::{Path, PathBuf};
 
 use enforcer_common::Nanos;
 
-/// A file that is still being written can be valid and yet lack half of its agents.
+/// A policy that is still being written can be valid and yet lack half of its agents.
 const QUIET: Nanos = Nanos::from_millis(200);
 
 /// Links are followed, so a ConfigMap's swap of one counts as a change. `None` is no file.
 type Stamp = Option<(u64, u64, i64, i64)>;
 
-pub(super) struct PolicyFile {
+pub(super) struct WatchedFile {
     path: PathBuf,
     read: Stamp,
     /// A change, and when it was first seen.
     pending: Option<(Stamp, Nanos)>,
 }
 
-impl PolicyFile {
+impl WatchedFile {
     /// Call it before the file is first read, so that no change falls in between.
     pub(super) fn new(path: PathBuf) -> Self {
         Self { read: stamp(&path), pending: None, path }
@@ -59,7 +59,7 @@ mod tests {
 
     #[test]
     fn a_file_is_read_once_after_it_stops_growing() {
-        let mut file = PolicyFile::new("/nonexistent".into());
+        let mut file = WatchedFile::new("/nonexistent".into());
         let mut look =
             |size, millis| file.advance(Some((1, size, 0, 0)), Nanos::from_millis(millis));
         let due = [

@@ -1,0 +1,53 @@
+//! Frees what is kept of agents and teams that have left.
+
+use anyhow::Result;
+use enforcer_common::account::Pause;
+use enforcer_common::{AccountId, Nanos};
+
+use super::Accounts;
+use crate::policy::{Kind, Scope};
+use crate::quota::{Now, applied};
+
+/// So that `stats` can still say what held an agent back.
+const KEPT_IDLE: Nanos = Nanos::from_secs(3600);
+/// Containers come and go by the thousand, so one that met no refusal is kept for less.
+const KEPT_IF_FLEETING: Nanos = Nanos::from_secs(5);
+
+impl Accounts {
+    /// Call it after a fold. `is_named` says whether a cgroup still leads to an account.
+    pub(crate) fn reclaim(&mut self, is_named: impl Fn(AccountId) -> bool, now: Now) -> Result<()> {
+        let mut idle = Vec::new();
+        for (scope, &id) in self.directory.accounts() {
+            // An open connection keeps its provider's id, so that record is never reused.
+            let is_needed =
+                matches!(scope.kind, Kind::Provider | Kind::Tool) || self.in_use.contains(scope);
+            if !is_needed && self.is_spent(scope, id, now)? && !is_named(id) {
+                idle.push(scope.clone());
+            }
+        }
+        idle.iter().try_for_each(|scope| self.directory.close(&self.records, scope))?;
+
+        let is_open = |scope: &Scope| self.directory.find(scope).is_some();
+        self.fleeting.retain(|name| is_open(&Scope::agent(name)));
+        // A pause may not have reached the ledger.
+        self.standings
+            .retain(|scope, standing| is_open(scope) || standing.paused != Pause::Running);
+        Ok(())
+    }
+
+    /// Only once its limits have recovered, so that coming back gives no fresh burst.
+    fn is_spent(&self, scope: &Scope, id: AccountId, now: Now) -> Result<bool> {
+        let account = self.records.account(id)?;
+        let agent = scope.as_purse().map_or_else(|| scope.name.clone(), |(agent, _)| agent);
+        let is_fleeting = match scope.kind {
+            Kind::Agent => self.fleeting.contains(&agent),
+            Kind::Purse => self.directory.find(&Scope::agent(&agent)).is_none(),
+            kind => kind == Kind::Namespace,
+        };
+        let is_brief = is_fleeting && account.last_refusal().is_none();
+        let kept = if is_brief { KEPT_IF_FLEETING } else { KEPT_IDLE };
+        Ok(now.boot - Nanos(account.last_active.get()) > kept
+            && account.under_way.get() == 0
+            && applied(account).all(|id| self.records.is_at_rest(id, now.boot).unwrap_or(false)))
+    }
+}

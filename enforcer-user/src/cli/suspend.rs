@@ -1,0 +1,42 @@
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use enforcer_common::Nanos;
+
+use super::print;
+use crate::folders::Folders;
+use crate::kernel::{Pins, Records, host};
+use crate::policy::read_duration;
+
+/// Admit everything for a while: the off switch
+///
+/// Limits, budgets, pauses and allowlists refuse nothing, and new connections are not metered. Spend
+/// is still counted. It needs no daemon, neither to begin nor to end, and does not outlast a reboot.
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+pub(super) struct Args {
+    /// How long, such as 30m; at most a week
+    #[arg(long = "for", value_name = "TIME", value_parser = read_duration)]
+    time: Option<Duration>,
+    /// End a suspension now
+    #[arg(long)]
+    end: bool,
+}
+
+pub(super) fn run(folders: &Folders, args: &Args) -> Result<ExitCode> {
+    host::require_root()?;
+    let (pins, now) = (Pins::at(&folders.pin_dir), host::now());
+    ensure!(
+        pins.exist()?,
+        "nothing is enforced here: there are no maps in {}",
+        folders.pin_dir.display()
+    );
+    let records = Records::open(&pins)?;
+    records.suspend(args.time.map_or(Nanos::ZERO, |time| now.boot + time.into()))?;
+    match records.suspension(now)? {
+        Some(until) => print(format_args!("Enforcement is {}.", crate::text::suspension(until)))?,
+        None => print("Enforcement is not suspended.")?,
+    }
+    Ok(ExitCode::SUCCESS)
+}

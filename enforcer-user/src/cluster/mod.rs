@@ -1,0 +1,90 @@
+//! What the daemon does in a Kubernetes cluster besides following its pods.
+
+mod daemonset;
+mod requests;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result};
+use kube::Client;
+use tokio::sync::watch;
+
+pub(crate) use daemonset::{DaemonSetName, until_deleted};
+
+use crate::proxy::Trust;
+use crate::text::cause;
+
+const RETRY: Duration = Duration::from_secs(5);
+const PATIENCE: Duration = Duration::from_secs(20);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct PodName {
+    pub(crate) namespace: String,
+    pub(crate) name: String,
+    pub(crate) uid: String,
+}
+
+/// Something that the daemon wants done in the cluster, once.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Errand {
+    /// Let pods on to this node, by taking this taint off it.
+    RemoveTaint(String),
+    /// Put the CA's certificates where this metered pod can mount them.
+    Publish(PodName, Arc<Trust>),
+    /// Tell a pod's owner what is wrong with its labels.
+    Warn(PodName, String),
+}
+
+/// Runs each errand that comes up, until it is done or no longer wanted.
+pub(crate) async fn run_errands(
+    node: String,
+    mut wanted: watch::Receiver<BTreeSet<Errand>>,
+    trouble: watch::Sender<Option<String>>,
+) {
+    let mut done = BTreeSet::new();
+    loop {
+        let errands = wanted.borrow_and_update().clone();
+        done.retain(|errand| errands.contains(errand));
+        let mut failure = None;
+        for errand in errands {
+            if !done.contains(&errand) {
+                match run(&node, &errand).await {
+                    Ok(()) => drop(done.insert(errand)),
+                    Err(error) => drop(failure.get_or_insert(cause(&error))),
+                }
+            }
+        }
+        if trouble.send_replace(failure.clone()) != failure {
+            failure.iter().for_each(|failure| tracing::warn!("{failure}"));
+        }
+        if failure.is_some() {
+            tokio::time::sleep(RETRY).await;
+        } else if wanted.changed().await.is_err() {
+            return;
+        }
+    }
+}
+
+async fn run(node: &str, errand: &Errand) -> Result<()> {
+    let request = async {
+        let client = Client::try_default().await?;
+        match errand {
+            Errand::RemoveTaint(key) => requests::remove_taint(client, node, key).await,
+            Errand::Publish(pod, trust) => requests::publish(client, &pod.namespace, trust).await,
+            Errand::Warn(pod, message) => requests::warn(client, node, pod, message).await,
+        }
+    };
+    let outcome =
+        tokio::time::timeout(PATIENCE, request).await.unwrap_or_else(|late| Err(late.into()));
+    outcome.with_context(|| match errand {
+        Errand::RemoveTaint(key) => format!("cannot remove the taint {key} from this node"),
+        Errand::Publish(pod, _) => {
+            format!("cannot publish the CA in the namespace {}", pod.namespace)
+        }
+        Errand::Warn(pod, _) => {
+            format!("cannot record an event for the pod {}/{}", pod.namespace, pod.name)
+        }
+    })
+}

@@ -1,0 +1,61 @@
+//! The daemon's only writes to the API server.
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::{ConfigMap, Event, Node};
+use kube::api::{Patch, PatchParams, PostParams};
+use kube::{Api, Client};
+use serde_json::json;
+
+use super::PodName;
+use crate::proxy::Trust;
+
+const MANAGER: &str = "enforcer";
+
+pub(super) async fn remove_taint(client: Client, node: &str, key: &str) -> Result<()> {
+    let nodes = Api::<Node>::all(client);
+    let Node { metadata, spec, .. } = nodes.get(node).await?;
+    let mut taints = spec.and_then(|spec| spec.taints).unwrap_or_default();
+    if taints.extract_if(.., |taint| taint.key == key).count() != 0 {
+        // The version makes this fail, rather than undo another's change to the list.
+        let patch = json!({
+            "metadata": {"resourceVersion": metadata.resource_version},
+            "spec": {"taints": taints},
+        });
+        nodes.patch(node, &PatchParams::default(), &Patch::Merge(patch)).await?;
+    }
+    Ok(())
+}
+
+/// Two ConfigMaps, since `envFrom` would make variables of the files too.
+pub(super) async fn publish(client: Client, namespace: &str, trust: &Trust) -> Result<()> {
+    let maps = Api::<ConfigMap>::namespaced(client, namespace);
+    let contents =
+        [("enforcer-ca", json!(trust.files())), ("enforcer-env", json!(Trust::variables()))];
+    for (name, data) in contents {
+        let map = json!({
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": {"name": name, "labels": {"app.kubernetes.io/managed-by": MANAGER}},
+            "data": data,
+        });
+        maps.patch(name, &PatchParams::apply(MANAGER).force(), &Patch::Apply(map)).await?;
+    }
+    Ok(())
+}
+
+pub(super) async fn warn(client: Client, node: &str, pod: &PodName, message: &str) -> Result<()> {
+    let (PodName { namespace, name, uid }, now) = (pod, jiff::Timestamp::now());
+    let event = serde_json::from_value(json!({
+        "metadata": {"generateName": "enforcer-"},
+        "involvedObject": {"apiVersion": "v1", "kind": "Pod", "namespace": namespace, "name": name, "uid": uid},
+        "type": "Warning",
+        "reason": "BadLabel",
+        "message": message,
+        "source": {"component": MANAGER, "host": node},
+        "count": 1,
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+    }))?;
+    Api::<Event>::namespaced(client, namespace).create(&PostParams::default(), &event).await?;
+    Ok(())
+}

@@ -1,0 +1,106 @@
+//! What a daemon hands to the one that takes over from it, and how.
+//!
+//! After [`Request::HandOver`] the old daemon sends one byte for each descriptor, which rides on it,
+//! and then [`END`]. The new one answers [`END`] once it is in force. If it closes without that, the
+//! old one carries on. Daemons of different versions speak this, so a byte never changes its meaning.
+
+use std::io::{self, BufRead as _, BufReader, IoSlice, IoSliceMut, Read as _, Write as _};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd as _, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
+
+use super::{Request, client};
+
+const LOCK: u8 = b'L';
+const CONTROL: u8 = b'C';
+const LISTENER: u8 = b'P';
+const END: u8 = b'.';
+
+#[derive(Default)]
+pub(crate) struct Parcel {
+    /// A lock belongs to its descriptor, so no third daemon can get in between.
+    pub(crate) locks: Vec<OwnedFd>,
+    pub(crate) control: Option<OwnedFd>,
+    /// Those of metered connections.
+    pub(crate) listeners: Vec<OwnedFd>,
+}
+
+/// The old daemon stands still until this is acknowledged or dropped.
+pub(crate) struct Receipt(UnixStream);
+
+impl Parcel {
+    /// Returns once the new daemon is in force. There is no time limit, since it may be writing maps.
+    pub(super) fn deliver(&self, mut stream: UnixStream) -> io::Result<()> {
+        stream.set_nonblocking(false)?;
+        let locks = self.locks.iter().map(|fd| (LOCK, fd));
+        let control = self.control.iter().map(|fd| (CONTROL, fd));
+        for (kind, fd) in locks.chain(control).chain(self.listeners.iter().map(|fd| (LISTENER, fd)))
+        {
+            let (mut space, fds) =
+                ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [fd.as_fd()]);
+            let mut rights = SendAncillaryBuffer::new(&mut space);
+            rights.push(SendAncillaryMessage::ScmRights(&fds));
+            sendmsg(&stream, &[IoSlice::new(&[kind])], &mut rights, SendFlags::NOSIGNAL)?;
+        }
+        stream.write_all(&[END])?;
+        stream.read_exact(&mut [0])
+    }
+
+    /// Asks the daemon in `run_dir` to stand down.
+    pub(crate) fn collect(run_dir: &Path) -> Result<(Self, Receipt)> {
+        let unreachable = |cause| client::Unreachable::new(run_dir, cause);
+        let stream = client::send(run_dir, &Request::HandOver).map_err(unreachable)?;
+        let mut parcel = Self::default();
+        loop {
+            match receive(&stream).map_err(unreachable)? {
+                (LOCK, Some(fd)) => parcel.locks.push(fd),
+                (CONTROL, Some(fd)) => parcel.control = Some(fd),
+                (LISTENER, Some(fd)) => parcel.listeners.push(fd),
+                (END, _) => return Ok((parcel, Receipt(stream))),
+                (b'{', _) => {
+                    let answer =
+                        BufReader::new(stream).lines().next().transpose()?.unwrap_or_default();
+                    bail!(
+                        "the running daemon cannot hand over, so stop it first; it says {{{answer}"
+                    );
+                }
+                (LOCK | CONTROL | LISTENER, None) => {
+                    bail!("there are too many open files to take over")
+                }
+                // Something of a later version's, which this one does without.
+                _ => {}
+            }
+        }
+    }
+}
+
+impl Receipt {
+    pub(crate) fn acknowledge(mut self) {
+        // An old daemon that has died needs no answer.
+        let _ = self.0.write_all(&[END]);
+    }
+}
+
+fn receive(stream: &UnixStream) -> io::Result<(u8, Option<OwnedFd>)> {
+    let (mut kind, mut space) = ([0], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    let mut rights = RecvAncillaryBuffer::new(&mut space);
+    let mut data = [IoSliceMut::new(&mut kind)];
+    let received = rustix::io::retry_on_intr(|| {
+        recvmsg(stream, &mut data, &mut rights, RecvFlags::CMSG_CLOEXEC)
+    })?;
+    if received.bytes == 0 {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    let fd = rights.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
+        _ => None,
+    });
+    Ok((kind[0], fd))
+}

@@ -1,0 +1,128 @@
+//! Follows this node's pods, and the namespaces that give them defaults.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::pin::pin;
+
+use anyhow::{Context as _, Result};
+use futures_util::TryStreamExt as _;
+use k8s_openapi::api::core::v1::{Namespace, Pod};
+use kube::api::{ObjectMeta, PartialObjectMeta};
+use kube::runtime::watcher::{Config, Event, watcher};
+use kube::{Api, Client, ResourceExt as _};
+
+use super::layouts::{KUBELETS, WorkloadId};
+use super::{News, Wire, Workload};
+use crate::policy::{CgroupPath, Labelling, Labels};
+
+/// A connection that has died in silence is noticed after about this long.
+const WATCH_SECONDS: u32 = 60;
+/// A static pod's cgroup has this hash in its name, in place of a UID.
+const MIRROR: &str = "kubernetes.io/config.mirror";
+
+pub(super) async fn follow(node: &str, wire: &mut Wire) -> Result<Infallible> {
+    let client = Client::try_default().await?;
+    let config = Config::default().any_semantic().timeout(WATCH_SECONDS);
+    let on_node = config.clone().fields(&format!("spec.nodeName={node}"));
+    let mut pod_events = pin!(watcher(Api::<Pod>::all(client.clone()), on_node));
+    let mut namespace_events =
+        pin!(watcher(Api::<PartialObjectMeta<Namespace>>::all(client), config));
+    let (mut pods, mut namespaces) = (Mirror::default(), Mirror::default());
+    loop {
+        let (changed, pod) = tokio::select! {
+            event = pod_events.try_next() => {
+                let key = |pod: &Pod| pod.uid().unwrap_or_default();
+                let changed = pods.apply(event?.context("the watch has ended")?, key, workload);
+                (changed.is_some(), changed.flatten())
+            }
+            event = namespace_events.try_next() => {
+                let event = event?.context("the watch has ended")?;
+                let changed = namespaces.apply(event, |it| it.name_any(), |it| labels(&it.metadata));
+                (changed.is_some(), None)
+            }
+        };
+        // Until its namespace is known, a pod with no labels may yet be an agent.
+        let complete = |pod: &Workload| {
+            let mut pod = pod.clone();
+            pod.labelling.inherited =
+                namespaces.all.get(pod.labelling.namespace.as_ref()?)?.clone();
+            Some(pod)
+        };
+        let news = match pod {
+            _ if !(changed && pods.is_listed && namespaces.is_listed) => continue,
+            Some(uid) => pods
+                .all
+                .get(&uid)
+                .and_then(complete)
+                .map_or(News::Gone(uid), |pod| News::Changed(pod.into())),
+            None => News::Listed(
+                pods.all.values().filter_map(complete).collect(),
+                KUBELETS.into_iter().flat_map(CgroupPath::new).collect(),
+            ),
+        };
+        wire.send(news).await?;
+    }
+}
+
+/// What matters of each object of one kind.
+#[derive(Default)]
+struct Mirror<T> {
+    all: BTreeMap<String, T>,
+    is_listed: bool,
+}
+
+impl<T: Clone + PartialEq> Mirror<T> {
+    /// `None` if nothing has changed. Otherwise the key of the one that has, if it is only one.
+    fn apply<K>(
+        &mut self,
+        event: Event<K>,
+        key: fn(&K) -> String,
+        read: fn(&K) -> T,
+    ) -> Option<Option<String>> {
+        match event {
+            Event::Init => {
+                (self.all, self.is_listed) = Default::default();
+                None
+            }
+            Event::InitApply(object) | Event::Apply(object) => {
+                let (key, value) = (key(&object), read(&object));
+                (self.all.insert(key.clone(), value.clone()) != Some(value)).then_some(Some(key))
+            }
+            Event::Delete(object) => self.all.remove_entry(&key(&object)).map(|(key, _)| Some(key)),
+            Event::InitDone => {
+                self.is_listed = true;
+                Some(None)
+            }
+        }
+    }
+}
+
+fn labels(object: &ObjectMeta) -> Labels {
+    Labels::among(object.labels.iter().chain(&object.annotations).flatten())
+}
+
+fn workload(pod: &Pod) -> Workload {
+    let (uid, own) = (pod.uid().unwrap_or_default(), labels(&pod.metadata));
+    // No real UID has this form, so no pod can pass for an ordinary other one.
+    let hash = pod.annotations().get(MIRROR).filter(|hash| hash.len() == 32);
+    let statuses =
+        pod.status.iter().flat_map(|s| [&s.container_statuses, &s.init_container_statuses]);
+    let statuses = statuses.flatten().flatten();
+    let containers = statuses.clone().filter_map(|container| {
+        let (_runtime, id) = container.container_id.as_ref()?.split_once("://")?;
+        Some((container.name.clone(), WorkloadId(id.into())))
+    });
+    let mut states = statuses.filter_map(|container| container.state.as_ref());
+    Workload {
+        id: WorkloadId(hash.unwrap_or(&uid).clone()),
+        uid,
+        name: pod.name_any(),
+        labelling: Labelling { namespace: pod.namespace(), inherited: Labels::default(), own },
+        created_at: pod.creation_timestamp().map_or(i64::MAX, |at| at.0.as_second()),
+        containers: containers.collect(),
+        home: None,
+        is_sandboxed: pod.spec.as_ref().is_some_and(|spec| spec.runtime_class_name.is_some()),
+        is_running: pod.metadata.deletion_timestamp.is_none()
+            && states.any(|state| state.running.is_some()),
+    }
+}

@@ -1,0 +1,86 @@
+//! Where runtimes put their cgroups, under the cgroupfs and the systemd driver.
+
+use serde::{Deserialize, Serialize};
+
+use crate::policy::CgroupPath;
+
+/// The second pair is kind's.
+pub(super) const KUBELETS: [&str; 4] =
+    ["/kubepods", "/kubepods.slice", "/kubelet/kubepods", "/kubelet.slice/kubelet-kubepods.slice"];
+
+/// What a cgroup's name says of its owner: a container's id, or a pod's UID.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct WorkloadId(pub(super) String);
+
+impl WorkloadId {
+    pub(super) fn in_name(name: &str) -> Option<Self> {
+        let (stem, is_slice) = match name.strip_suffix(".slice") {
+            Some(stem) => (stem, true),
+            None => (name.strip_suffix(".scope").unwrap_or(name), false),
+        };
+        let last = stem.rsplit('-').next()?;
+        let is_hex = |text: &str| text.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
+        let id = match if is_slice { last } else { stem }.strip_prefix("pod") {
+            // systemd takes a dash for a level, so the kubelet writes underscores.
+            Some(uid) => Some(uid.replace('_', "-")).filter(|uid| uid.len() >= 32),
+            // That monitor's cgroup has the container's id too.
+            None => (last.len() == 64 && !stem.contains("conmon")).then(|| last.into()),
+        };
+        id.filter(|id| is_hex(id)).map(Self)
+    }
+}
+
+/// Whether a cgroup of this name in a runtime's own root is there to hold containers.
+pub(super) fn is_grouping(name: &str) -> bool {
+    name.ends_with(".slice") || matches!(name, "burstable" | "besteffort")
+}
+
+pub(super) fn root_of_engine(is_podman: bool, is_systemd: bool) -> &'static str {
+    match (is_podman, is_systemd) {
+        (false, false) => "/docker",
+        (false, true) => "/system.slice",
+        (true, false) => "/libpod_parent",
+        (true, true) => "/machine.slice",
+    }
+}
+
+/// The container's own cgroup, from that of its process, which may lie below it.
+pub(super) fn home_in(path: &str, id: &WorkloadId) -> Option<CgroupPath> {
+    let parts: Vec<_> = path.split('/').collect();
+    let own = parts.iter().position(|part| WorkloadId::in_name(part).as_ref() == Some(id))?;
+    CgroupPath::new(&parts[..=own].join("/")).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_runtimes_names_give_the_id() {
+        let (id, uid) = ("ab12".repeat(16), "0c3a7b52-9f1e-4d6a-8b20-5e7c1d9f3a44");
+        let (flat, hash) = (uid.replace('-', "_"), "d41d8cd98f00b204e9800998ecf8427e");
+        let cases = [
+            (id.clone(), Some(id.as_str())),
+            (format!("docker-{id}.scope"), Some(&id)),
+            (format!("libpod-{id}"), Some(&id)),
+            (format!("libpod-payload-{id}"), Some(&id)),
+            (format!("cri-containerd-{id}.scope"), Some(&id)),
+            (format!("pod{uid}"), Some(uid)),
+            (format!("pod{hash}"), Some(hash)),
+            (format!("kubepods-pod{flat}.slice"), Some(uid)),
+            (format!("kubelet-kubepods-besteffort-pod{flat}.slice"), Some(uid)),
+            (format!("crio-conmon-{id}.scope"), None),
+            (format!("machine-libpod_pod_{id}.slice"), None),
+            ("kubepods-burstable.slice".into(), None),
+            ("podman.service".into(), None),
+        ];
+        for (name, expected) in cases {
+            assert_eq!(WorkloadId::in_name(&name).map(|id| id.0).as_deref(), expected, "{name}");
+        }
+        let home = home_in(
+            &format!("/machine.slice/libpod-{id}.scope/container"),
+            &WorkloadId(id.clone()),
+        );
+        assert_eq!(home.unwrap().as_str(), format!("/machine.slice/libpod-{id}.scope"));
+    }
+}

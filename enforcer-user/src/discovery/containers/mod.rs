@@ -1,0 +1,58 @@
+//! Which cgroup is which container, and what its labels are.
+//!
+//! `docker` and `kubernetes` follow a runtime and send [`News`]. The [`Registry`] keeps it, and a
+//! [`Census`] matches it to the cgroups that there are. So a container is known before it has a
+//! cgroup, and named as soon as it has one.
+
+mod census;
+mod docker;
+mod kubernetes;
+mod layouts;
+mod registry;
+
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::sync::mpsc::Sender;
+
+pub(crate) use census::Census;
+pub(crate) use registry::{News, Registry, Workload};
+
+use crate::policy::Runtime;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+
+/// Where the news of one runtime goes.
+struct Wire {
+    runtime: Runtime,
+    sender: Sender<(Runtime, News)>,
+    has_listed: bool,
+}
+
+impl Wire {
+    async fn send(&mut self, news: News) -> Result<()> {
+        self.has_listed |= matches!(news, News::Listed(..));
+        Ok(self.sender.send((self.runtime.clone(), news)).await?)
+    }
+}
+
+/// Lists a runtime's containers and follows their changes, and starts over whenever that fails.
+pub(crate) async fn follow(runtime: Runtime, node: String, sender: Sender<(Runtime, News)>) {
+    let mut wire = Wire { runtime: runtime.clone(), sender, has_listed: false };
+    let mut pause = FIRST_PAUSE;
+    loop {
+        // An API server that comes back is asked by every node at once.
+        let (Err(error), longest) = match &runtime {
+            Runtime::Docker(socket) => (docker::follow(socket, &mut wire).await, 1),
+            Runtime::Kubernetes => (kubernetes::follow(&node, &mut wire).await, 8),
+        };
+        // A watch ends now and then. Only a failure to list again is worth telling.
+        if std::mem::take(&mut wire.has_listed) {
+            pause = FIRST_PAUSE;
+        } else if wire.send(News::Lost(crate::text::cause(&error))).await.is_err() {
+            return;
+        }
+        tokio::time::sleep(pause).await;
+        pause = (pause * 2).min(Duration::from_secs(longest));
+    }
+}

@@ -1,0 +1,130 @@
+//! What the runtimes have said. It is stored, so a daemon that cannot reach them still knows it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::layouts::WorkloadId;
+use crate::policy::{CgroupPath, Labelling, Runtime};
+
+/// A container of Docker's, or a pod.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Workload {
+    /// What its runtime knows it by. For a static pod that is not `id`.
+    pub(crate) uid: String,
+    pub(super) id: WorkloadId,
+    pub(crate) name: String,
+    pub(crate) labelling: Labelling,
+    /// In Unix seconds.
+    pub(super) created_at: i64,
+    /// A labelled pod's, by their names.
+    pub(super) containers: BTreeMap<String, WorkloadId>,
+    /// Its cgroup, where that is known from its process.
+    pub(super) home: Option<CgroupPath>,
+    /// It has a runtime class, and so perhaps a network stack of its own.
+    pub(crate) is_sandboxed: bool,
+    #[serde(skip)]
+    pub(super) is_running: bool,
+}
+
+#[derive(Debug)]
+pub(crate) enum News {
+    /// All that there are, and the cgroups under which this runtime usually puts them.
+    Listed(Vec<Workload>, Vec<CgroupPath>),
+    Changed(Box<Workload>),
+    Gone(String),
+    /// It cannot be reached, for this reason.
+    Lost(String),
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Registry(Vec<Listing>);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Listing {
+    pub(super) runtime: Runtime,
+    pub(super) usual_roots: Vec<CgroupPath>,
+    pub(super) workloads: BTreeMap<String, Workload>,
+    /// `None` until this daemon has heard from it.
+    #[serde(skip)]
+    contact: Option<Result<(), String>>,
+}
+
+impl Registry {
+    /// Keeps what is known of these runtimes, and of no other.
+    pub(crate) fn cover(&mut self, runtimes: &BTreeSet<Runtime>) {
+        self.0.retain(|listing| runtimes.contains(&listing.runtime));
+        for runtime in runtimes {
+            if self.0.iter().all(|listing| listing.runtime != *runtime) {
+                let (usual_roots, workloads) = Default::default();
+                self.0.push(Listing {
+                    runtime: runtime.clone(),
+                    usual_roots,
+                    workloads,
+                    contact: None,
+                });
+            }
+        }
+    }
+
+    /// Returns whether that was new.
+    pub(crate) fn hear(&mut self, runtime: &Runtime, news: News) -> bool {
+        let Some(listing) = self.0.iter_mut().find(|listing| listing.runtime == *runtime) else {
+            return false;
+        };
+        match news {
+            News::Listed(all, usual_roots) => {
+                listing.workloads = all.into_iter().map(|one| (one.uid.clone(), one)).collect();
+                (listing.usual_roots, listing.contact) = (usual_roots, Some(Ok(())));
+                true
+            }
+            News::Changed(one) => {
+                listing.workloads.insert(one.uid.clone(), (*one).clone()).as_ref() != Some(&one)
+            }
+            News::Gone(uid) => listing.workloads.remove(&uid).is_some(),
+            News::Lost(why) => listing.contact.replace(Err(why.clone())) != Some(Err(why)),
+        }
+    }
+
+    pub(crate) fn has_heard_from_all(&self) -> bool {
+        self.0.iter().all(|listing| listing.contact.is_some())
+    }
+
+    /// The runtimes that are not being followed now, each with the reason.
+    pub(crate) fn lost(&self) -> impl Iterator<Item = (&Runtime, &str)> {
+        self.0.iter().filter_map(|listing| match &listing.contact {
+            None => Some((&listing.runtime, "it has not answered yet")),
+            Some(contact) => Some((&listing.runtime, contact.as_ref().err()?.as_str())),
+        })
+    }
+
+    pub(super) fn listings(&self) -> &[Listing] {
+        &self.0
+    }
+
+    /// Anyone can say that a pod mirrors a static one, so of two with one id the older counts.
+    pub(super) fn by_id(&self) -> BTreeMap<&WorkloadId, &Workload> {
+        let mut all: Vec<_> =
+            self.0.iter().flat_map(|listing| listing.workloads.values()).collect();
+        all.sort_by_key(|workload| std::cmp::Reverse(workload.created_at));
+        all.into_iter().map(|workload| (&workload.id, workload)).collect()
+    }
+}
+
+impl Listing {
+    pub(super) fn is_followed(&self) -> bool {
+        self.contact == Some(Ok(()))
+    }
+}
+
+impl fmt::Display for Workload {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let name = self.name.escape_debug();
+        match &self.labelling.namespace {
+            Some(namespace) => write!(f, "pod {}/{name}", namespace.escape_debug()),
+            None => write!(f, "container {name}"),
+        }
+    }
+}
