@@ -1,0 +1,11 @@
+# The daemon reloads this file when it changes. `enforcer check FILE` validates it.
+
+# Limit the Docker containers that have an `enforcer/agent` label:
+#discovery: {docker: "unix:///var/run/docker.sock"}
+
+# Or name agents by their cgroups:
+#agents:
+#  coder: {cgroup: /system.slice/coder.service, limits: {usd-per-day: $20}}
+
+defaults:
+  limits: {requests-per-minute: 60}
