@@ -29,7 +29,7 @@ impl DaemonSetName {
 /// An open watch still tells of the deletion when the daemon's rights are deleted along with it.
 pub(crate) async fn until_deleted(daemonset: DaemonSetName) {
     let (mut has_seen_it, mut told) = (false, None);
-    while let Err(error) = watch(&daemonset, &mut has_seen_it).await {
+    while let Err(error) = watch(&daemonset, &mut has_seen_it, &mut told).await {
         let error = cause(&error);
         if told.replace(error.clone()).as_ref() != Some(&error) {
             tracing::warn!(
@@ -44,6 +44,7 @@ pub(crate) async fn until_deleted(daemonset: DaemonSetName) {
 async fn watch(
     DaemonSetName { namespace, name }: &DaemonSetName,
     has_seen_it: &mut bool,
+    failure: &mut Option<String>,
 ) -> Result<()> {
     let api =
         Api::<PartialObjectMeta<DaemonSet>>::namespaced(Client::try_default().await?, namespace);
@@ -55,6 +56,7 @@ async fn watch(
                 // `--cascade=orphan` asks for the pods to stay.
                 *has_seen_it = !it.finalizers().iter().any(|finalizer| finalizer == "orphan");
                 is_listed = true;
+                failure.take().inspect(|_| tracing::info!("the DaemonSet is watched again"));
                 it.metadata.deletion_timestamp.is_some()
             }
             Event::Init => {

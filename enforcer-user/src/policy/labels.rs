@@ -252,3 +252,6 @@ fn head(path: &str) -> &str {
 fn is_key(key: &str) -> bool {
     key == AGENT || ESTIMATE.contains(&key) || Settings::is_key(key) || Limits::is_key(key)
 }
+
+#[cfg(test)]
+mod tests;

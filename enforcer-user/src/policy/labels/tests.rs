@@ -1,0 +1,192 @@
+use std::sync::LazyLock;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+const TEXT: &str = "
+defaults: {limits: {requests-per-hour: 10}}
+ceiling: {limits: {requests-per-hour: 100}, sidecar: istio-proxy}
+teams: {open: {}, red: {}}
+namespaces:
+  red: {defaults: {team: red, mode: metered, egress: allowlist, allow: '*.example.com'}}
+  trial: {ceiling: {dry-run: true, limits: {requests-per-hour: unlimited}}}
+agents:
+  fixed: {limits: {requests-per-hour: 5}}
+";
+
+static POLICY: LazyLock<Policy> = LazyLock::new(|| Policy::parse(TEXT).unwrap());
+
+fn labels(text: &str) -> Labels {
+    let pairs = text.split(';').filter_map(|pair| pair.split_once('='));
+    let pairs: Vec<(String, String)> =
+        pairs.map(|(key, value)| (key.into(), value.into())).collect();
+    Labels::among(pairs.iter().map(|(key, value)| (key, value)))
+}
+
+/// Each of `own` is a key without the prefix, and a value.
+fn rule(namespace: &str, own: &str) -> Ruling {
+    let own = labels(&format!("enforcer/{}", own.replace(';', ";enforcer/")));
+    let namespace = Some(namespace.to_owned()).filter(|name| !name.is_empty());
+    POLICY.rule_on(&Labelling { namespace, own, ..Labelling::default() })
+}
+
+fn hourly(ruling: &Ruling) -> Option<(u64, u64)> {
+    let mut limits = ruling.agent.limits.iter();
+    limits
+        .find(|(key, _)| key.to_string() == "requests-per-hour")
+        .map(|(_, it)| (it.rate, it.burst))
+}
+
+#[test]
+fn a_limit_reads_the_same_however_it_is_spelt() {
+    for text in [
+        "enforcer/agent=a;enforcer/requests-per-hour={rate: 20, burst: 4}",
+        "enforcer/agent=a;enforcer/requests-per-hour.rate=20;enforcer/requests-per-hour.burst=4",
+        "enforcer/agent=a;enforcer/limits={requests-per-hour: {rate: 20, burst: 4}}",
+        "enforcer.agent=\"a\";enforcer.limits.requests-per-hour.rate='20';Enforcer/requests-per-hour.burst= 4 ",
+    ] {
+        let labelling = Labelling { own: labels(text), ..Labelling::default() };
+        let ruling = POLICY.rule_on(&labelling);
+        assert_eq!(
+            (ruling.name.as_str(), hourly(&ruling), &ruling.faults[..]),
+            ("a", Some((20, 4)), &[][..]),
+            "{text}"
+        );
+    }
+    assert!(
+        !Labelling { own: labels("app=enforcer;enforcer.io/x=1"), ..Labelling::default() }
+            .is_agent()
+    );
+}
+
+#[test]
+fn every_key_of_an_agent_but_its_place_is_a_label() {
+    let all = "agent=a;team=open;user=u;mode=metered;model=gpt-4o;cache-share=0;max-wait=5s;breakers=on;\
+        dry-run=false;egress=allowlist;allow=a.test,b.test;resolvers=10.0.0.1;sidecar=istio-proxy;\
+        on-daemon-down=refuse;on-short-budget=refuse;default-max-output=20k;concurrency=2";
+    let ruling = rule("", all);
+    assert!(
+        ruling.faults.is_empty()
+            && ruling.agent.mode.is_metered()
+            && ruling.sidecars == ["istio-proxy"],
+        "{ruling:?}"
+    );
+    let untried = agent::KEYS.iter().filter(|key| !all.contains(&format!(";{key}")));
+    assert_eq!(untried.copied().collect::<BTreeSet<_>>(), ["cgroup", "interface", "limits"].into());
+}
+
+#[test]
+fn a_label_loosens_only_as_far_as_the_ceiling() {
+    for (namespace, own, rate, is_held) in [
+        ("", "agent=a;requests-per-hour=50", Some(50), false),
+        ("", "agent=a;requests-per-hour=500", Some(100), true),
+        ("", "agent=a;requests-per-hour=unlimited", Some(100), true),
+        ("", "agent=fixed;requests-per-hour=50", Some(5), true),
+        ("", "agent=fixed;requests-per-hour=1", Some(1), false),
+        ("trial", "agent=a;requests-per-hour=unlimited;dry-run=true", None, false),
+    ] {
+        let ruling = rule(namespace, own);
+        assert_eq!(
+            (hourly(&ruling).map(|it| it.0), !ruling.faults.is_empty()),
+            (rate, is_held),
+            "{own}"
+        );
+    }
+    assert_eq!(hourly(&rule("", "agent=a;requests-per-hour={rate: 1, burst: 1M}")), Some((1, 100)));
+    for wish in [
+        "mode=kernel",
+        "on-daemon-down=kernel",
+        "egress=open",
+        "allow=relay.test",
+        "resolvers=10.0.0.1",
+        "dry-run=true",
+        "team=open",
+        "breakers=off",
+        "sidecar=agent",
+        "default-max-output=1",
+        "usd-per-day=51",
+        "requests-per-minute=61",
+    ] {
+        let (ruling, plain) = (rule("red", &format!("agent=a;{wish}")), rule("red", "agent=a"));
+        let key = wish.split('=').next().unwrap();
+        assert!(
+            matches!(&ruling.faults[..], [one] if one.starts_with(&format!("enforcer/{key} asks for more"))),
+            "{ruling:?}"
+        );
+        let mut agent = ruling.agent;
+        assert!(
+            POLICY.tighten(&plain.name, &mut agent, &plain.agent).unwrap().is_empty()
+                && ruling.sidecars.is_empty()
+        );
+    }
+}
+
+#[test]
+fn a_bad_label_is_named_and_lets_no_other_loosen() {
+    for (bad, cause) in [
+        ("usd-per-day=12,50", "enforcer/usd-per-day: \"12,50\""),
+        ("usd-per-day=", "is empty"),
+        ("usd-per-dya=5", "usd-per-day"),
+        ("mdoe=metered", "`mode`"),
+        ("mode={", "not valid YAML"),
+        ("cgroup=/kubepods", "only the policy"),
+        ("team=red", "another namespace's"),
+        ("team=nobody", "nobody"),
+        ("mode=kernel;mode=metered", "set twice"),
+        ("\x1b[2J=1", "\\u{1b}"),
+    ] {
+        let ruling = rule("blue", &format!("agent=a;requests-per-hour=50;{bad}"));
+        assert!(
+            ruling.faults[0].contains(cause) && hourly(&ruling) == Some((10, 10)),
+            "{ruling:?}"
+        );
+    }
+}
+
+#[test]
+fn a_name_stays_within_its_namespace() {
+    for (namespace, own, name) in [
+        ("blue", "agent=a", "blue/a"),
+        ("blue", "agent=fixed", "blue/fixed"),
+        ("blue", "agent=red/a", "blue/unclassified"),
+        ("blue", "mode=kernel", "blue/unclassified"),
+        ("", "agent=red/a", "unclassified"),
+        ("", "agent=", "unclassified"),
+    ] {
+        let ruling = rule(namespace, own);
+        assert_eq!((ruling.name.as_str(), hourly(&ruling)), (name, Some((10, 10))));
+        assert_eq!(ruling.faults.is_empty(), !name.ends_with("unclassified"));
+    }
+}
+
+#[test]
+fn a_pod_overrides_its_namespaces_labels_key_by_key() {
+    let inherited =
+        labels("enforcer/agent=crew;enforcer/requests-per-hour=2;enforcer/mode=metered");
+    let labelling = Labelling {
+        namespace: Some("blue".into()),
+        inherited,
+        own: labels("enforcer/requests-per-hour=3"),
+    };
+    let ruling = POLICY.rule_on(&labelling);
+    assert_eq!(
+        (ruling.name.as_str(), hourly(&ruling), ruling.agent.mode.is_metered()),
+        ("blue/crew", Some((3, 3)), true)
+    );
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 100, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn no_labels_get_past_the_ceiling(own in concat!(
+        r"agent=(a|fixed|)(;(limits\.)?(requests-per-hour|mode|dry-run|limits|egress)(\.(rate|burst|algorithm|))?=",
+        r"(0|7|1M|unlimited|true|open|kernel|fixed-window|\{rate: 9, burst: 1k\}|\{requests-per-hour: 1B\}|\PC{0,4})){0,4}",
+    )) {
+        let ruling = rule("red", &own);
+        prop_assert!(hourly(&ruling).is_some_and(|(rate, burst)| rate <= 100 && burst <= 100), "{:?}", ruling);
+        prop_assert!(!ruling.agent.dry_run && ruling.agent.mode.is_metered() && ruling.agent.allowlist.is_some());
+    }
+}
