@@ -22,7 +22,7 @@ use serde::de::DeserializeOwned;
 use crate::books::Books;
 use crate::control::{self, Request, Unreachable};
 use crate::folders::Folders;
-use crate::kernel::host;
+use crate::kernel::{host, name_service};
 
 /// Stops AI agents from running away with an LLM account, from the kernel.
 #[derive(Parser)]
@@ -91,6 +91,7 @@ enum Command {
 
 /// Runs the command that the process was started with.
 pub fn main() -> ExitCode {
+    name_service::keep_to_built_in_sources();
     let Cli { command, folders } = Cli::parse();
     let failure = match command {
         Command::Run(_) => run::OWN_FAILURE.into(),

@@ -10,6 +10,7 @@ pub(crate) mod interfaces;
 mod link;
 mod lists;
 mod lookups;
+pub(crate) mod name_service;
 mod netlink;
 mod network;
 mod pins;
