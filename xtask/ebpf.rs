@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context as _, Result, ensure};
 use xshell::{Cmd, Shell, cmd};
 
-use crate::{setup, target};
+use crate::{cargo, setup, target};
 
 /// The object depends on the compiler, and the linker borrows that compiler's LLVM.
 const RUST: &str = "1.95.0";
@@ -38,23 +38,12 @@ pub(crate) fn cargo<'a>(sh: &'a Shell, subcommand: &str) -> Result<Cmd<'a>> {
             .run()?;
     }
 
-    let home = sh.var("CARGO_HOME").or_else(|_| sh.var("HOME").map(|home| home + "/.cargo"))?;
-    cmd!(sh, "cargo fetch --locked --quiet").quiet().run()?;
-    let registries = sh.read_dir(Path::new(&home).join("registry/src"))?;
-    let folders = [(sh.current_dir(), "/enforcer"), (sysroot, "/rust")];
-    let remaps =
-        folders.into_iter().chain(registries.into_iter().map(|folder| (folder, "/crates")));
-    let mut flags = vec!["-Clink-arg=--btf".to_owned(), "-Ctarget-cpu=v3".to_owned()];
-    flags.extend(remaps.map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display())));
-
+    let flags = cargo::reproducible(sh, &["-Clink-arg=--btf", "-Ctarget-cpu=v3"])?;
     let path = format!("{}:{}", tools.join("bin").display(), sh.var("PATH")?);
     let options = "--locked --package enforcer-ebpf --profile ebpf --target bpfel-unknown-none -Zbuild-std=core";
     let command = cmd!(sh, "cargo {subcommand} --target-dir target/ebpf").args(options.split(' '));
     let command = command.envs(sh.var("RUSTUP_TOOLCHAIN").map(|name| ("RUSTUP_TOOLCHAIN", name)));
-    Ok(command
-        .env("PATH", path)
-        .env("RUSTC_BOOTSTRAP", "1")
-        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f")))
+    Ok(command.env("PATH", path).env("RUSTC_BOOTSTRAP", "1").env("CARGO_ENCODED_RUSTFLAGS", flags))
 }
 
 /// The toolchain to switch to, if the current one is not the right one.

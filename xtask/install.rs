@@ -5,9 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{root, target};
-
-const VERSION: &str = env!("CARGO_PKG_VERSION");
+use crate::{VERSION, root, target};
 
 /// Installs from a git URL and from the packages, and runs the `installed_` tests on each.
 pub(crate) fn test(sh: &Shell, tests: &Path) -> Result<()> {

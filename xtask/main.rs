@@ -1,5 +1,7 @@
 //! `cargo xtask`: the one way to build, test and measure the project, for people and for CI.
 
+mod cargo;
+mod dist;
 mod ebpf;
 mod fuzz;
 mod install;
@@ -9,11 +11,18 @@ mod setup;
 mod vm;
 
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode, Stdio};
+use std::process::ExitCode;
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result};
 use clap::Parser;
 use xshell::{Shell, cmd};
+
+use crate::cargo::Built;
+use crate::dist::Profile;
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// The variable that tells tests where the image's archive is.
+const IMAGE: &str = "ENFORCER_TEST_IMAGE";
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -57,6 +66,11 @@ enum Task {
     },
     /// Run rustfmt, clippy and ruff
     Lint,
+    /// Build a static binary, a Debian package and an image archive, in `target/dist`
+    Dist {
+        #[arg(long, value_enum, default_value_t = Profile::Release)]
+        profile: Profile,
+    },
     /// Build the packages, and install `enforcer` from them
     Package {
         /// Where to install; `bin/enforcer` is put below it
@@ -95,22 +109,30 @@ fn run(task: Task) -> Result<()> {
         }
         Task::Test { only } if only.is_empty() => {
             let tests = end_to_end(sh)?;
+            sh.set_var(IMAGE, dist::image(sh, Profile::Dev)?);
             cmd!(sh, "cargo test --locked --workspace -- --quiet").run()?;
             root::test(sh, &tests, &[], None)?;
+            dist::test(sh, &tests)?;
             install::test(sh, &tests)
         }
-        Task::Test { only } => root::test(sh, &end_to_end(sh)?, &only, None),
+        Task::Test { only } => {
+            let tests = end_to_end(sh)?;
+            sh.set_var(IMAGE, dist::image(sh, Profile::Dev)?);
+            root::test(sh, &tests, &only, None)
+        }
         Task::Fuzz { seconds } => fuzz::run(sh, seconds),
         Task::Vm { kernel, only } => vm::run(sh, &kernel, &end_to_end(sh)?, &only),
         Task::Ebpf { check } => ebpf::build(sh, check),
         Task::Lint => lint::run(sh),
+        Task::Dist { profile } => dist::run(sh, profile),
         Task::Package { root } => install::from_package(sh, &std::path::absolute(root)?, &[]),
     }
 }
 
 fn harness(sh: &Shell, profile: &str, arguments: &[PathBuf]) -> Result<()> {
     setup::programs(sh, setup::SANDBOX)?;
-    let harness = build(sh, &["--profile", profile, "--example", "harness"], "harness")?;
+    let built = Built::with_workspace(sh, &["--profile", profile, "--example", "harness"])?;
+    let harness = built.executable("harness")?;
     Ok(root::command(sh, &harness, None)?.args(arguments).run()?)
 }
 
@@ -120,22 +142,7 @@ fn end_to_end(sh: &Shell) -> Result<PathBuf> {
     setup::programs(sh, setup::TESTS)?;
     setup::python(sh)?;
     setup::other_clients(sh)?;
-    build(sh, &["--test", "e2e"], "e2e")
-}
-
-/// Builds `enforcer` and the target `name`, and returns the latter.
-fn build(sh: &Shell, selection: &[&str], name: &str) -> Result<PathBuf> {
-    let build = cmd!(sh, "cargo build --locked --workspace --bin enforcer {selection...}");
-    let mut build = Command::from(build.arg("--message-format=json-render-diagnostics"));
-    let output = build.stderr(Stdio::inherit()).output()?;
-    ensure!(output.status.success(), "the build failed");
-    let messages = String::from_utf8(output.stdout)?;
-    let artifacts =
-        messages.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
-    let mut wanted = artifacts.filter(|artifact| artifact["target"]["name"] == name);
-    wanted
-        .find_map(|artifact| Some(artifact["executable"].as_str()?.into()))
-        .context("cargo built no executable")
+    Built::with_workspace(sh, &["--test", "e2e"])?.executable("e2e")
 }
 
 fn workspace() -> Result<&'static Path> {

@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Context as _, Result, ensure};
 use xshell::{Cmd, Shell, cmd};
 
-use crate::setup;
+use crate::{IMAGE, setup};
 
 /// `program` as root, after saying what for.
 pub(crate) fn as_root<'a>(sh: &'a Shell, why: &str, program: &str) -> Result<Cmd<'a>> {
@@ -28,11 +28,12 @@ pub(crate) fn command<'a>(
         "attach eBPF programs to cgroups of its own, inside private network and mount namespaces";
     let venv = format!("ENFORCER_TEST_VENV={}", setup::venv(sh).display());
     let enforcer = enforcer.map(|path| format!("ENFORCER_BIN={}", path.display()));
+    let image = sh.var(IMAGE).ok().map(|path| format!("{IMAGE}={path}"));
     let path = format!("PATH={}", setup::system_path(sh));
     // The tests wait more than they compute.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let threads = format!("RUST_TEST_THREADS={}", cores.max(4));
-    Ok(as_root(sh, why, "env")?.args([path, venv, threads]).args(enforcer).arg(program))
+    Ok(as_root(sh, why, "env")?.args([path, venv, threads]).args(enforcer).args(image).arg(program))
 }
 
 pub(crate) fn test(
