@@ -25,6 +25,10 @@ pub(crate) const TESTS: &[Need] = &[
 /// The last that runs on Node 18 and 20.
 const NODE_SDK: &str = "openai@6.49.0";
 
+/// Later versions of Compose do not speak to Debian 12's Docker.
+const FROM_CONDA: [&str; 4] =
+    ["kubernetes-server=1.34", "kubernetes-client=1.34", "etcd", "docker-compose=2"];
+
 /// The system's own, which every user can run. One under a home folder may not be.
 const PYTHON: &str = "/usr/bin/python3";
 
@@ -90,6 +94,30 @@ pub(crate) fn other_clients(sh: &Shell) -> Result<()> {
     for name in ["post", "ech"] {
         let build = cmd!(sh, "{go} build -o {venv}/bin/{name} tests/clients/{name}.go");
         build.env("CGO_ENABLED", "0").quiet().run()?;
+    }
+    runtimes(sh)
+}
+
+/// Docker, Podman, Compose and an API server. They are unpacked, since installing would start them.
+fn runtimes(sh: &Shell) -> Result<()> {
+    let (debian, conda) = (venv(sh).join("debian"), venv(sh).join("conda"));
+    if !debian.exists() {
+        update_package_lists(sh)?;
+        let plan = cmd!(sh, "apt-get install --simulate --no-install-recommends docker.io podman")
+            .read()?;
+        let missing = plan.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next());
+        // Those with a version in brackets first are upgrades of what is there already.
+        let mut packages: Vec<_> =
+            missing.filter(|name| !plan.contains(&format!("Inst {name} ["))).collect();
+        packages.push("docker.io");
+        unpack(sh, &packages, &debian)?;
+    }
+    if !conda.join("bin/kube-apiserver").exists() {
+        ensure!(
+            has(sh, "micromamba"),
+            "the tests need micromamba, to fetch Kubernetes and Compose"
+        );
+        cmd!(sh, "micromamba create --yes --quiet --no-deps --prefix {conda} --channel conda-forge {FROM_CONDA...}").run()?;
     }
     Ok(())
 }

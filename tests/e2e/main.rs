@@ -3,6 +3,7 @@
 mod allowlist;
 mod bad_input;
 mod breaker;
+mod containers;
 mod guard;
 mod lifecycle;
 mod limits;
@@ -14,3 +15,4 @@ mod run;
 mod sdk;
 mod support;
 mod tools;
+mod upgrades;

@@ -2,8 +2,12 @@
 
 pub mod caller;
 pub mod client;
+pub mod cluster;
 mod dns;
+pub mod docker;
+pub mod footprint;
 pub mod guest;
+mod host;
 pub mod sandbox;
 pub mod standin;
 

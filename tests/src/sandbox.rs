@@ -49,6 +49,8 @@ pub struct Sandbox {
     runtime: Runtime,
     folder: PathBuf,
     janitor: Child,
+    /// The process whose mount and cgroup namespaces the tools enter.
+    pub(crate) host: Option<Daemon>,
 }
 
 impl Sandbox {
@@ -89,6 +91,7 @@ impl Sandbox {
             program: program_under_test()?,
             cgroup_folder,
             janitor,
+            host: None,
             cgroup,
             zone: Arc::default(),
             runtime,
@@ -170,11 +173,15 @@ impl Sandbox {
 
     /// `program`, outside every agent, with `enforcer`'s variables set to the sandbox's folders.
     pub fn tool(&self, program: impl AsRef<OsStr>) -> Command {
-        let mut command = self.command(TOOLS, program);
+        let mut command = self.command(TOOLS, "env");
+        match &self.host {
+            Some(host) => command.args(crate::host::entry(host, &self.folder)),
+            None => command.env("ENFORCER_CGROUP_PARENT", &self.cgroup),
+        };
+        command.arg(program);
         for (variable, folder) in [("STATE", "state"), ("RUN", "run"), ("PIN", "pins")] {
             command.env(format!("ENFORCER_{variable}_DIR"), self.path(folder));
         }
-        command.env("ENFORCER_CGROUP_PARENT", &self.cgroup);
         command
     }
 
@@ -191,15 +198,29 @@ impl Sandbox {
 
     /// Starts a daemon on the policy file, and waits until it is in force.
     pub fn start_daemon(&self) -> Result<Daemon> {
-        let log = File::options().create(true).append(true).open(self.path("daemon.log"))?;
-        let mut daemon =
-            Daemon(self.enforcer(&["daemon", "--policy", "policy.yaml"]).stderr(log).spawn()?);
+        self.start_daemon_with(&[])
+    }
+
+    pub fn start_daemon_with(&self, flags: &[&str]) -> Result<Daemon> {
+        let mut daemon = self.spawn_daemon(flags)?;
+        let own = format!("daemon {}\n", daemon.pid());
         let in_force = wait_for("the daemon", || match daemon.0.try_wait() {
-            Ok(None) => run(&mut self.enforcer(&["status"])).ok().map(|_| true),
+            Ok(None) => run(&mut self.enforcer(&["status"])).ok()?.contains(&own).then_some(true),
             _ => Some(false),
         });
         ensure!(in_force.unwrap_or(false), "the daemon did not start:\n{}", self.log());
         Ok(daemon)
+    }
+
+    /// Does not wait for it.
+    pub fn spawn_daemon(&self, flags: &[&str]) -> Result<Daemon> {
+        self.spawn(self.enforcer(&["daemon", "--policy", "policy.yaml"]).args(flags), "daemon.log")
+    }
+
+    /// Starts a server, with its output added to the file `log`.
+    pub fn spawn(&self, command: &mut Command, log: &str) -> Result<Daemon> {
+        let log = File::options().create(true).append(true).open(self.path(log))?;
+        Ok(Daemon(command.stdout(log.try_clone()?).stderr(log).spawn()?))
     }
 
     /// Makes `cgroups`, and starts a daemon on `policy`.

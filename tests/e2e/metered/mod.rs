@@ -5,6 +5,7 @@ mod budgets;
 mod charges;
 mod clients;
 mod restarts;
+mod rotation;
 mod steering;
 
 use enforcer_tests::caller::{Answer, Ask, Caller};
@@ -33,7 +34,7 @@ fn hello() -> Ask {
 }
 
 /// What the stand-in has served to `key`, at the price of `gpt-4o`.
-fn billed(sandbox: &Sandbox, key: &str) -> f64 {
+pub fn billed(sandbox: &Sandbox, key: &str) -> f64 {
     let tally = sandbox.provider.tally(key);
     (tally.input_tokens * 2500 + tally.output_tokens * 10_000) as f64 / 1e9
 }
@@ -46,7 +47,7 @@ fn settled(sandbox: &Sandbox, agent: &str) -> Result<Value> {
 }
 
 #[track_caller]
-fn assert_exact(sandbox: &Sandbox, agent: &str) {
+pub fn assert_exact(sandbox: &Sandbox, agent: &str) {
     let (tally, stats) = (sandbox.provider.tally(agent), settled(sandbox, agent).unwrap());
     let tokens = json!({"input": tally.input_tokens, "cache_read": tally.cached_tokens, "cache_write": 0, "output": tally.output_tokens});
     assert!(

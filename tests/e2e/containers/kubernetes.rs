@@ -1,0 +1,213 @@
+//! The daemon has the rights of the shipped manifest. `cargo xtask vm --kubernetes` adds a kubelet.
+
+use enforcer_tests::caller::{Ask, Caller};
+use enforcer_tests::cluster::{Cluster, NODE};
+use enforcer_tests::footprint::Footprint;
+use enforcer_tests::sandbox::Daemon;
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+
+use super::*;
+
+/// `UID` and `U_I_D` stand for a pod's UID, with dashes and with underscores.
+const LAYOUTS: [&str; 6] = [
+    "kubepods/podUID",
+    "kubepods/burstable/podUID",
+    "kubepods/besteffort/podUID",
+    "kubepods.slice/kubepods-podU_I_D.slice",
+    "kubepods.slice/kubepods-burstable.slice/kubepods-burstable-podU_I_D.slice",
+    "kubepods.slice/kubepods-besteffort.slice/kubepods-besteffort-podU_I_D.slice",
+];
+
+struct Node<'a> {
+    sandbox: &'a Sandbox,
+    cluster: Cluster<'a>,
+}
+
+impl<'a> Node<'a> {
+    fn new(sandbox: &'a Sandbox, namespaces: Value) -> Result<Self> {
+        let cluster = Cluster::start(sandbox)?;
+        ["kubepods", "kubepods.slice"].iter().try_for_each(|root| sandbox.make_cgroup(root))?;
+        for (name, labels) in namespaces.as_object().unwrap() {
+            cluster.create(
+                json!({"kind": "Namespace", "metadata": {"name": name, "labels": labels}}),
+            )?;
+        }
+        Ok(Self { sandbox, cluster })
+    }
+
+    fn enforce(&self, policy: &str) -> Result<Daemon> {
+        self.sandbox.write_policy(&format!("discovery: {{kubernetes: true}}\n{policy}"))?;
+        self.sandbox.start_daemon_with(&["--node", NODE, "--daemonset", "kube-system/enforcer"])
+    }
+
+    /// Makes the cgroup of a pod's container, and returns it.
+    fn start(&self, uid: &str, layout: &str) -> Result<String> {
+        let pod = layout.replace("UID", uid).replace("U_I_D", &uid.replace('-', "_"));
+        let cgroup = format!("{pod}/cri-containerd-{}.scope", "0f".repeat(32));
+        self.sandbox.make_cgroup(&cgroup).map(|()| cgroup)
+    }
+
+    fn run(&self, namespace: &str, name: &str, labels: Value) -> Result<String> {
+        self.start(&self.cluster.pod(namespace, name, json!({"labels": labels}))?, LAYOUTS[1])
+    }
+
+    fn of_six(&self, cgroup: &str) -> Result<u64> {
+        let before = self.sandbox.provider.tally("pod").requests;
+        run(&mut python(
+            self.sandbox,
+            cgroup,
+            "plain.py",
+            &format!("pod --address {PROVIDER} --calls 6 --fresh"),
+        ))?;
+        Ok(self.sandbox.provider.tally("pod").requests - before)
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn pods_are_limited_in_every_layout_and_namespaces_stay_apart() -> Result<()> {
+    let sandbox = Sandbox::for_containers()?;
+    let crew = json!({"enforcer/agent": "crew", "enforcer/requests-per-hour": "2"});
+    let node = Node::new(&sandbox, json!({"one": {}, "two": {}, "capped": {}, "crew": crew}))?;
+    let limited = |name: &str| json!({"enforcer/agent": name, "enforcer/requests-per-hour": "3"});
+    let early = node.run("one", "early", limited("a"))?;
+    let _daemon = node.enforce("namespaces: {capped: {limits: {requests-per-day: 4}}}")?;
+    assert_eq!(node.of_six(&early)?, 3);
+    for (number, layout) in LAYOUTS.iter().enumerate() {
+        let name = format!("pod-{number}");
+        let labelled = node.cluster.pod("one", &name, json!({"labels": limited(&name)}))?;
+        let free = node.cluster.pod("two", &name, json!({}))?;
+        assert_eq!(
+            [labelled, free].map(|uid| node.of_six(&node.start(&uid, layout).unwrap()).unwrap()),
+            [3, 6],
+            "{layout}"
+        );
+    }
+    assert_eq!(node.of_six(&node.run("one", "replica", limited("a"))?)?, 0);
+    assert_eq!(node.of_six(&node.run("two", "namesake", limited("a"))?)?, 3);
+    assert_eq!(sandbox.stats("two/a")?["requests"]["admitted"], 3);
+
+    let renamed = node.run("capped", "renamed", limited("first"))?;
+    assert_eq!(node.of_six(&renamed)?, 3);
+    node.cluster.kubectl("-n capped label pod renamed --overwrite enforcer/agent=second")?;
+    wait_for_log(&sandbox, "pod capped/renamed is agent capped/second")?;
+    assert_eq!(node.of_six(&renamed)?, 1);
+
+    assert_eq!(node.of_six(&node.run("crew", "plain", json!({}))?)?, 2);
+    let annotations =
+        json!({"enforcer/agent": "noted", "enforcer/requests-per-hour": "{rate: 2, burst: 1}"});
+    let noted = node.cluster.pod("crew", "noted", json!({"annotations": annotations}))?;
+    assert_eq!(node.of_six(&node.start(&noted, LAYOUTS[0])?)?, 1);
+    assert_eq!(sandbox.stats("unclassified")?["requests"]["admitted"], 0);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_cluster_hears_of_bad_labels_and_of_the_ca_and_only_an_uninstall_detaches() -> Result<()> {
+    let sandbox = Sandbox::for_containers()?;
+    let mut node = Node::new(&sandbox, json!({"one": {}}))?;
+    let policy = "unknown-wait: 1s\ndefaults: {limits: {requests-per-hour: 4}}\nupstream-ca-file: upstream.pem";
+    sandbox.shell("cp ca.pem upstream.pem")?;
+    let daemon = node.enforce(policy)?;
+    let bad = node.run(
+        "one",
+        "bad",
+        json!({"enforcer/agent": "bad", "enforcer/requests-per-hour": "lots"}),
+    )?;
+    assert_eq!(node.of_six(&bad)?, 4);
+    wait_for_status(&sandbox, true, "pod one/bad: enforcer/requests-per-hour: \"lots\"")?;
+    let event =
+        wait_for("the event", || node.cluster.get("-n one events").ok()?["items"].get(0).cloned())?;
+    assert_eq!([&event["reason"], &event["involvedObject"]["name"]], ["BadLabel", "bad"]);
+    assert_contains(event["message"].as_str().unwrap(), "the default limits apply");
+
+    let metered =
+        node.run("one", "metered", json!({"enforcer/agent": "m", "enforcer/mode": "metered"}))?;
+    let [files, variables] = ["ca", "env"].map(|name| {
+        wait_for(name, || node.cluster.get(&format!("-n one configmap enforcer-{name}")).ok())
+            .unwrap()["data"]
+            .take()
+    });
+    assert_eq!(variables["SSL_CERT_FILE"], "/etc/enforcer-ca/bundle.pem");
+    std::fs::write(sandbox.path("ca.pem"), files["bundle.pem"].as_str().unwrap())?;
+    let mut caller = Caller::start(sandbox.command(&metered, venv().join("bin/python")), "one/m")?;
+    assert!(caller.call(Ask::chat(json!({})))?.issuer.starts_with("enforcer CA"));
+    assert_eq!(
+        sandbox.stats("one/m")?["tokens"]["output"],
+        sandbox.provider.tally("one").output_tokens
+    );
+
+    // Without the API server the known keep their names, even through a restart, and a stranger is limited.
+    let free = node.run("one", "free", json!({}))?;
+    assert_eq!(node.of_six(&free)?, 6);
+    node.cluster.stop();
+    wait_for_status(&sandbox, false, "cannot follow Kubernetes")?;
+    daemon.signal(Signal::SIGTERM)?;
+    assert!(daemon.wait()?.success());
+    let daemon = sandbox.spawn_daemon(&["--node", NODE, "--daemonset", "kube-system/enforcer"])?;
+    wait_for_status(&sandbox, false, "2 agents")?;
+    let stranger = node.start("0c3a7b52-9f1e-4d6a-8b20-5e7c1d9f3a44", LAYOUTS[2])?;
+    assert_eq!([&bad, &free, &stranger].map(|pod| node.of_six(pod).unwrap()), [0, 6, 4]);
+    node.cluster.resume()?;
+    let late = node.cluster.pod(
+        "one",
+        "late",
+        json!({"labels": {"enforcer/agent": "late", "enforcer/requests-per-hour": "1"}}),
+    )?;
+    wait_for_status(&sandbox, true, "as the agent `unclassified`")?;
+    assert_eq!(node.of_six(&node.start(&late, LAYOUTS[3])?)?, 1);
+
+    wait_for_log(&sandbox, "the DaemonSet is watched again")?;
+    node.cluster.kubectl(concat!(
+        "delete --wait=false -f ",
+        env!("CARGO_MANIFEST_DIR"),
+        "/../deploy/enforcer.yaml"
+    ))?;
+    wait_for_log(&sandbox, "the hooks are removed")?;
+    assert_eq!(node.of_six(&bad)?, 6);
+    daemon.signal(Signal::SIGTERM)?;
+    assert!(daemon.wait()?.success());
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_thousand_agents_come_and_go_and_leave_nothing() -> Result<()> {
+    let sandbox = Sandbox::for_containers()?;
+    let node = Node::new(&sandbox, json!({"one": {}}))?;
+    let daemon = node.enforce("")?;
+    let churn = |round: u32, pods: u32| {
+        let pod = |number| {
+            let name = format!("a-{round}-{number}");
+            let labels = json!({"enforcer/agent": name, "enforcer/usd-per-day": "5"});
+            Cluster::pod_of("one", &name, json!({"labels": labels}))
+        };
+        let uids = node
+            .cluster
+            .create(json!({"kind": "List", "items": (0..pods).map(pod).collect::<Vec<_>>()}))?;
+        let cgroups =
+            uids.lines().map(|uid| node.start(uid, LAYOUTS[1])).collect::<Result<Vec<_>>>()?;
+        wait_for_status(&sandbox, true, &format!("Enforcing: {pods} agents"))?;
+        assert_eq!(node.of_six(&cgroups[0])?, 6);
+        node.cluster.kubectl("delete --raw /api/v1/namespaces/one/pods?gracePeriodSeconds=0")?;
+        for container in cgroups.iter().map(|cgroup| sandbox.cgroup_folder(cgroup)) {
+            container.ancestors().take(2).try_for_each(std::fs::remove_dir)?;
+        }
+        wait_for_status(&sandbox, true, "Enforcing: 0 agents")
+    };
+    churn(0, 100)?;
+    let before = Footprint::at_rest(&sandbox, &daemon)?;
+    (1..=10).try_for_each(|round| churn(round, 100))?;
+    let after = Footprint::at_rest(&sandbox, &daemon)?;
+    println!("{before:?}\n{after:?}");
+    assert_eq!((after.entries, after.descriptors), (before.entries, before.descriptors));
+    assert!(after.heap_kb < before.heap_kb + 4096);
+    assert_eq!(
+        sandbox.stats("one/a-1-0")?["requests"]["admitted"],
+        6,
+        "the ledger keeps the spend"
+    );
+    Ok(())
+}

@@ -1,0 +1,18 @@
+//! Agents that labels name, on real engines and a real API server.
+
+mod docker;
+mod kubernetes;
+
+use crate::support::*;
+
+/// All that `status` prints, and whether it exits 0.
+fn status(sandbox: &Sandbox) -> Result<(bool, String)> {
+    said(&mut sandbox.enforcer(&["status"])).map(|(code, text)| (code == 0, text))
+}
+
+fn wait_for_status(sandbox: &Sandbox, is_in_force: bool, part: &str) -> Result<()> {
+    let found =
+        |(is, text): (bool, String)| (is == is_in_force && text.contains(part)).then_some(());
+    wait_for(&format!("{part:?} in the status"), || found(status(sandbox).ok()?))
+        .inspect_err(|_| eprintln!("{:?}", status(sandbox)))
+}

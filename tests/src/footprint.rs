@@ -1,0 +1,67 @@
+//! What a daemon and its maps hold.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Context as _, Result};
+use aya::maps::{HashMap, Map, MapData};
+use serde_json::Value;
+
+use crate::sandbox::{Daemon, Sandbox, run};
+use crate::wait_for;
+
+#[derive(Debug)]
+pub struct Footprint {
+    /// Of each table that grows with the agents.
+    pub entries: BTreeMap<&'static str, usize>,
+    pub descriptors: usize,
+    pub heap_kb: u64,
+}
+
+impl Footprint {
+    /// Waits until the kernel knows no agent but `unclassified`.
+    pub fn at_rest(sandbox: &Sandbox, daemon: &Daemon) -> Result<Self> {
+        wait_for("the agents to be freed", || {
+            let stats: Value =
+                serde_json::from_str(&run(&mut sandbox.enforcer(&["stats", "--json"])).ok()?)
+                    .ok()?;
+            let mut kept =
+                stats["agents"].as_array()?.iter().filter(|agent| agent["in_kernel"] == true);
+            kept.all(|agent| agent["name"] == "unclassified").then_some(())
+        })?;
+        let (pins, process) = (pins(sandbox, daemon), format!("/proc/{}", daemon.pid()));
+        let open = |name| MapData::from_pin(pins.join(name));
+        let waits = HashMap::<_, u64, u64>::try_from(Map::LruHashMap(open("UNKNOWN")?))?;
+        let networks = HashMap::<_, u64, u32>::try_from(Map::HashMap(open("NETWORKS")?))?;
+        let watches = fs::read_dir(format!("{process}/fdinfo"))?.flatten();
+        let watches: String =
+            watches.filter_map(|file| fs::read_to_string(file.path()).ok()).collect();
+        let entries = [
+            ("cgroups", named_cgroups(sandbox, daemon)?.keys().count()),
+            ("waits", waits.keys().count()),
+            ("networks", networks.keys().count()),
+            ("pins", sandbox.shell("find pins")?.lines().count()),
+            ("watches", watches.matches("inotify wd:").count()),
+        ];
+        let status = fs::read_to_string(format!("{process}/status"))?;
+        let heap = status
+            .lines()
+            .find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next());
+        Ok(Self {
+            entries: entries.into(),
+            descriptors: fs::read_dir(format!("{process}/fd"))?.count(),
+            heap_kb: heap.context("no RssAnon")?.parse()?,
+        })
+    }
+}
+
+/// The kernel's own table of whose each cgroup is.
+pub fn named_cgroups(sandbox: &Sandbox, daemon: &Daemon) -> Result<HashMap<MapData, u64, u32>> {
+    Ok(Map::HashMap(MapData::from_pin(pins(sandbox, daemon).join("CGROUPS"))?).try_into()?)
+}
+
+/// The daemon may have mounts of its own.
+fn pins(sandbox: &Sandbox, daemon: &Daemon) -> PathBuf {
+    format!("/proc/{}/root{}", daemon.pid(), sandbox.path("pins/v1").display()).into()
+}
