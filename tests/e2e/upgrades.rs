@@ -128,7 +128,7 @@ fn a_replaced_daemon_serves_its_streams_until_the_drain_time_is_up() -> Result<(
     assert!(sandbox.stats("a")?["held_usd"].as_f64() > Some(0.0));
     let answer = a.finish()?.remove(0);
     assert!(answer.error.is_none() && answer.text().ends_with("[DONE]\n\n"), "{:?}", answer.error);
-    assert!(first.wait()?.success());
+    assert!(first.wait()?.success(), "the idle connection does not keep it");
     assert_exact(&sandbox, "a");
 
     a.begin(&Ask { at_once: 1, ..stream(10_000) })?;
@@ -142,6 +142,25 @@ fn a_replaced_daemon_serves_its_streams_until_the_drain_time_is_up() -> Result<(
         stats["tokens"]["output"].as_u64() >= Some(tally.output_tokens - 5),
         "{stats:#}{tally:?}"
     );
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_call_that_begins_during_the_drain_has_the_whole_drain_time() -> Result<()> {
+    let sandbox = Sandbox::new()?;
+    sandbox.make_cgroup("a")?;
+    sandbox.write_policy(METERED)?;
+    let old = sandbox.start_daemon_with(&["--drain", "6s"])?;
+    sandbox.trust_enforcer()?;
+    let (mut a, taking) = (Caller::new(&sandbox, "a")?, |ms| Ask::chat(json!({"delay_ms": ms})));
+    a.call(taking(0))?;
+    let _new = sandbox.spawn_daemon(&["--take-over"])?;
+    wait_for_log(&sandbox, "another daemon has taken over")?;
+    assert_eq!(a.call_many(1, taking(2000))?[0].status, 200);
+    let late = a.call(taking(4500))?;
+    assert_eq!((late.status, late.headers["connection"].as_str()), (200, "close"));
+    assert!(old.wait()?.success());
     Ok(())
 }
 

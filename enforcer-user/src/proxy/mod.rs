@@ -27,6 +27,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result};
@@ -57,6 +58,8 @@ const MOST_NOTES: usize = 64;
 const LAST_CALLS: Duration = Duration::from_secs(5);
 /// And a new connection to an allowed name this long to send its request, so that none fails.
 const LAST_VISITS: Duration = Duration::from_secs(1);
+/// A replaced daemon closes a connection that has been idle for once or twice this long.
+const PARTING_IDLE: Duration = Duration::from_secs(5);
 
 pub(crate) struct Proxy {
     listeners: Listeners,
@@ -76,6 +79,8 @@ struct Shared {
     visits: Calls,
     relaying: Calls,
     connections: Calls,
+    /// How many requests have come in.
+    calls: AtomicU64,
     /// True once another daemon has taken over, and clients are to move to it between calls.
     is_replaced: watch::Sender<bool>,
 }
@@ -117,6 +122,7 @@ impl Proxy {
             visits: Calls::default(),
             relaying: Calls::default(),
             connections: Calls::default(),
+            calls: AtomicU64::new(0),
             is_replaced: watch::Sender::new(false),
         });
         let listeners = Listeners::new(listeners)?;
@@ -154,15 +160,28 @@ impl Proxy {
         self.listeners.copies()
     }
 
-    /// For a daemon that has been replaced. Returns once its last connection has ended.
-    pub(crate) async fn see_clients_off(&mut self) {
+    /// Serves the open connections until their clients have moved to the daemon that has taken over.
+    /// Returns false if some have outstayed `drain`.
+    ///
+    /// Each call has that long from its start. A reply that has begun can no longer ask its client to
+    /// reconnect, so one more call may follow it.
+    pub(crate) async fn see_clients_off(&mut self, drain: Duration) -> bool {
+        let last_start = Instant::now() + drain + 2 * PARTING_IDLE;
+        let (mut calls, mut latest) = (0, Instant::now());
         self.stop_listening();
         self.shared.is_replaced.send_replace(true);
         loop {
             // First, since a connection that has just been accepted may not be counted yet.
             tokio::time::sleep(Duration::from_millis(100)).await;
             if self.shared.connections.is_idle() && self.shared.teller.is_idle() {
-                return;
+                return true;
+            }
+            let begun = self.shared.calls.load(Relaxed);
+            if std::mem::replace(&mut calls, begun) != begun {
+                latest = Instant::now().min(last_start);
+            }
+            if latest.elapsed() > drain {
+                return false;
             }
             // The daemon in force cannot end these calls.
             for &id in self.shared.view().agents.keys() {

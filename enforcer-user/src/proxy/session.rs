@@ -3,12 +3,13 @@
 use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::Context as _;
 use enforcer_common::AccountId;
 use enforcer_common::account::{Cause, Counter};
+use futures_util::FutureExt as _;
 use http::uri::Authority;
 use http::{HeaderValue, StatusCode, header};
 use hyper::server::conn::{http1, http2};
@@ -25,7 +26,7 @@ use tokio_rustls::server::TlsStream;
 use super::stream::{Calls, Paced, Rewound};
 use super::upstream::{Upstream, Way};
 use super::view::Tenancy;
-use super::{PATIENCE, Shared, Trust, exchange, relay};
+use super::{PARTING_IDLE, PATIENCE, Shared, Trust, exchange, relay};
 
 const LONGEST_IDLE: Duration = Duration::from_secs(300);
 const LARGEST_HEAD: usize = 128 * 1024;
@@ -148,6 +149,7 @@ async fn speak(
         let (session, in_call) = (Arc::clone(&session), calls.begin());
         Box::pin(async move {
             let shared = Arc::clone(&session.shared);
+            shared.calls.fetch_add(1, Relaxed);
             let mut reply = if session.is_relayed {
                 relay::answer(session, request, in_call).await
             } else {
@@ -163,6 +165,8 @@ async fn speak(
             Ok::<_, Infallible>(reply)
         })
     });
+    let replacement =
+        async || drop(session.shared.is_replaced.subscribe().wait_for(|&is| is).await);
     let serving = async {
         if is_h2 {
             let mut server = http2::Builder::new(TokioExecutor::new());
@@ -171,10 +175,9 @@ async fn speak(
                 .max_concurrent_streams(MOST_STREAMS)
                 .max_header_list_size(LARGEST_HEAD as u32);
             let mut connection = Box::pin(server.serve_connection(TokioIo::new(client), service));
-            let mut is_replaced = session.shared.is_replaced.subscribe();
             tokio::select! {
                 outcome = &mut connection => return outcome,
-                _ = is_replaced.wait_for(|&is_replaced| is_replaced) => {}
+                () = replacement() => {}
             }
             connection.as_mut().graceful_shutdown();
             connection.await
@@ -190,6 +193,7 @@ async fn speak(
         // A failure here is the client's own, and hyper has answered it if it could.
         _ = serving => {}
         () = calls.until_idle_for(LONGEST_IDLE) => {}
+        () = replacement().then(|()| calls.until_idle_for(PARTING_IDLE)) => {}
     }
 }
 

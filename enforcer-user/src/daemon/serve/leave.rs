@@ -108,8 +108,9 @@ impl Daemon {
         if let Some(mut proxy) = proxy {
             info!("another daemon has taken over; draining for up to {}", span(options.drain));
             tokio::select! {
-                () = proxy.see_clients_off() => {}
-                () = tokio::time::sleep(options.drain) => warn!("the drain time is up, so the last connections are closed"),
+                have_left = proxy.see_clients_off(options.drain) => if !have_left {
+                    warn!("the drain time is up, so the last connections are closed");
+                },
                 _ = signals.interrupt.recv() => return Ok(()),
             }
         }
