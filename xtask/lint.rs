@@ -1,12 +1,13 @@
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{ebpf, setup};
+use crate::{chart, ebpf, setup};
 
 const RUFF: &str = "ruff==0.17.8";
 
 pub(crate) fn run(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
+    chart::lint(sh)?;
     cmd!(sh, "cargo clippy --locked --workspace --all-targets --all-features -- --deny warnings")
         .run()?;
     ebpf::cargo(sh, "clippy")?.args(["--", "--deny", "warnings"]).run()?;

@@ -1,6 +1,7 @@
 //! `cargo xtask`: the one way to build, test and measure the project, for people and for CI.
 
 mod cargo;
+mod chart;
 mod dist;
 mod ebpf;
 mod fuzz;
@@ -13,7 +14,7 @@ mod vm;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use clap::Parser;
 use xshell::{Shell, cmd};
 
@@ -64,8 +65,10 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
-    /// Run rustfmt, clippy and ruff
+    /// Run rustfmt, clippy and ruff, and check the chart
     Lint,
+    /// Render deploy/enforcer.yaml from the chart
+    Manifest,
     /// Build a static binary, a Debian package and an image archive, in `target/dist`
     Dist {
         #[arg(long, value_enum, default_value_t = Profile::Release)]
@@ -124,6 +127,7 @@ fn run(task: Task) -> Result<()> {
         Task::Vm { kernel, only } => vm::run(sh, &kernel, &end_to_end(sh)?, &only),
         Task::Ebpf { check } => ebpf::build(sh, check),
         Task::Lint => lint::run(sh),
+        Task::Manifest => chart::write_manifest(sh),
         Task::Dist { profile } => dist::run(sh, profile),
         Task::Package { root } => install::from_package(sh, &std::path::absolute(root)?, &[]),
     }
@@ -143,6 +147,12 @@ fn end_to_end(sh: &Shell) -> Result<PathBuf> {
     setup::python(sh)?;
     setup::other_clients(sh)?;
     Built::with_workspace(sh, &["--test", "e2e"])?.executable("e2e")
+}
+
+/// Unpacks packages of conda-forge, without what they depend on.
+fn from_conda(sh: &Shell, packages: &[&str], prefix: &Path) -> Result<()> {
+    ensure!(setup::has(sh, "micromamba"), "this needs micromamba, to fetch {}", packages.join(" "));
+    Ok(cmd!(sh, "micromamba create --yes --quiet --no-deps --prefix {prefix} --channel conda-forge {packages...}").run()?)
 }
 
 fn workspace() -> Result<&'static Path> {

@@ -1,0 +1,36 @@
+# `cargo xtask lint` renders the chart with these.
+image:
+  repository: registry.example.com/enforcer
+  tag: next
+  pullPolicy: Always
+  pullSecrets: [registry]
+policy:
+  upstream-ca-file: /etc/enforcer/roots.pem
+  defaults:
+    limits: {requests-per-minute: 60}
+files:
+  roots.pem: |
+    two
+    lines
+ca:
+  existingSecret: own-ca
+  inject: true
+drainSeconds: 0
+maxSurge: 25%
+startupTaint: example.com/unenforced
+logLevel: debug
+resources:
+  limits: {cpu: "2"}
+priorityClassName: high
+tolerations:
+  - {key: gpu, operator: Exists}
+nodeSelector:
+  pool: agents
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        - matchExpressions:
+            - {key: kubernetes.io/arch, operator: In, values: [amd64]}
+podAnnotations:
+  example.com/owner: platform

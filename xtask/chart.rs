@@ -1,0 +1,101 @@
+//! Checks the Helm chart, and renders the plain manifest from it.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use xshell::{Shell, cmd};
+
+use crate::{VERSION, target};
+
+/// Pinned, because versions differ in the blank lines that they render.
+const HELM: &str = "4.2.0";
+const CHART: &str = "deploy/chart";
+const MANIFEST: &str = "deploy/enforcer.yaml";
+const EVERY_OPTION: &str = "deploy/chart/ci/every-option-values.yaml";
+const INJECTION: &str = "admissionregistration.k8s.io/v1/MutatingAdmissionPolicy";
+
+const HEADER: &str = "\
+# The chart with its default values, as `cargo xtask manifest` renders it:
+#
+#   kubectl apply -f deploy/enforcer.yaml
+#
+# Metered pods also need a CA, in a Secret of the type kubernetes.io/tls:
+#
+#   openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 3650 \\
+#     -subj '/CN=enforcer cluster CA' -addext keyUsage=critical,keyCertSign -keyout ca.key -out ca.crt
+#   kubectl -n kube-system create secret tls enforcer-ca --cert ca.crt --key ca.key
+";
+
+/// Files that name the version, and what stands before it there.
+const VERSIONED: [(&str, &str); 6] = [
+    ("deploy/chart/Chart.yaml", "\nversion: "),
+    ("deploy/chart/Chart.yaml", "\nappVersion: "),
+    ("deploy/compose/compose.yaml", "image: enforcer:"),
+    ("deploy/detach.yaml", "image: enforcer:"),
+    ("deploy/Dockerfile", "-t enforcer:"),
+    (MANIFEST, "image: enforcer:"),
+];
+
+pub(crate) fn write_manifest(sh: &Shell) -> Result<()> {
+    Ok(sh.write_file(MANIFEST, manifest(sh)?)?)
+}
+
+pub(crate) fn lint(sh: &Shell) -> Result<()> {
+    let helm = helm(sh)?;
+    cmd!(sh, "{helm} lint --strict --quiet {CHART}").run()?;
+    // `helm lint` cannot be told which APIs the cluster serves.
+    cmd!(sh, "{helm} lint --strict --quiet {CHART} --values {EVERY_OPTION} --set ca.inject=false")
+        .run()?;
+    let every = ["--values", EVERY_OPTION, "--api-versions", INJECTION];
+    let renderings: [(&[&str], &[&str]); 3] = [
+        (&[], &["kind: DaemonSet", "tls.key: "]),
+        (&every, &["kind: MutatingAdmissionPolicy", "--remove-taint=", "roots.pem: "]),
+        (&["--set", "existingConfigMap=own-policy"], &["name: own-policy"]),
+    ];
+    for (options, parts) in renderings {
+        let rendered = render(sh, options)?;
+        for part in parts {
+            ensure!(rendered.contains(part), "the chart with {options:?} renders no {part:?}");
+        }
+    }
+
+    let is_current = sh.read_file(MANIFEST)? == manifest(sh)?;
+    ensure!(is_current, "{MANIFEST} is stale; run `cargo xtask manifest` and commit it");
+    for (file, before) in VERSIONED {
+        let text = sh.read_file(file)?;
+        let named: Vec<_> =
+            text.split(before).skip(1).filter_map(|rest| rest.split_whitespace().next()).collect();
+        let agrees = !named.is_empty() && named.iter().all(|&version| version == VERSION);
+        ensure!(agrees, "{file} has the versions {named:?}, and Cargo.toml has {VERSION}");
+    }
+    Ok(())
+}
+
+/// The one on `PATH` if it has the right version, or else conda-forge's.
+pub(crate) fn helm(sh: &Shell) -> Result<PathBuf> {
+    let own = target(sh).join("helm");
+    let path = sh.var("PATH")?;
+    let on_path = path.split(':').map(|folder| Path::new(folder).join("helm"));
+    let is_right = |helm: &PathBuf| {
+        let version = cmd!(sh, "{helm} version --short").ignore_stderr().read();
+        version.is_ok_and(|version| version.trim_start_matches('v').starts_with(HELM))
+    };
+    if let Some(helm) = on_path.chain([own.join("bin/helm")]).find(is_right) {
+        return Ok(helm);
+    }
+    crate::from_conda(sh, &[&format!("kubernetes-helm={HELM}")], &own)?;
+    Ok(own.join("bin/helm"))
+}
+
+/// It names a Secret rather than making one, since a key in a published file would be everyone's.
+fn manifest(sh: &Shell) -> Result<String> {
+    let rendered = render(sh, &["--set", "ca.existingSecret=enforcer-ca"])?;
+    ensure!(!rendered.contains("kind: Secret"), "the manifest would have a key in it");
+    let lines = rendered.lines().filter(|line| !line.is_empty() && !line.starts_with("# Source: "));
+    Ok(lines.fold(HEADER.to_owned(), |text, line| text + line + "\n"))
+}
+
+fn render(sh: &Shell, options: &[&str]) -> Result<String> {
+    let helm = helm(sh)?;
+    Ok(cmd!(sh, "{helm} template enforcer {CHART} --namespace kube-system {options...}").read()?)
+}
