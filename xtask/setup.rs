@@ -17,6 +17,7 @@ pub(crate) const TESTS: &[Need] = &[
     ("nft", "nftables"),
     ("node", "nodejs"),
     ("npm", "npm"),
+    ("openssl", "openssl"),
     ("runsc", "runsc"),
     ("setpriv", "util-linux"),
     ("sudo", "sudo"),

@@ -14,7 +14,9 @@ services:
     image: enforcer:0.1.0
     command: [daemon, --policy, /etc/enforcer/policy.yaml, --take-over]
     restart: unless-stopped
-    privileged: true
+    # To attach programs, to enter agents' networks and to look at their processes.
+    cap_add: [NET_ADMIN, SYS_ADMIN, SYS_PTRACE]
+    security_opt: [apparmor=unconfined, label=disable]
     pid: host
     cgroup: host
     network_mode: host

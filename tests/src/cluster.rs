@@ -27,7 +27,7 @@ pub struct Cluster<'a> {
 
 impl<'a> Cluster<'a> {
     pub fn start(sandbox: &'a Sandbox) -> Result<Self> {
-        fs::write(sandbox.path("accounts.key"), rcgen::KeyPair::generate()?.serialize_pem())?;
+        sandbox.shell("openssl genrsa -out accounts.key 2048")?;
         fs::write(
             sandbox.path("tokens.csv"),
             format!("admin,admin,1,system:masters\ndaemon,{ACCOUNT},2\n"),

@@ -19,6 +19,7 @@ mkdir /run/etc /run/work
 cp /etc/hosts /etc/nsswitch.conf /etc/resolv.conf /run/etc
 mount -t overlay -o "lowerdir=$0/etc:/etc,upperdir=/run/etc,workdir=/run/work" none /etc
 mount -t overlay -o "lowerdir=$0/usr:/usr" none /usr
+ln -s /usr/sbin/iptables-nft /opt/iptables
 mount -t bpf none /sys/fs/bpf
 mount --make-rshared /
 echo ready
@@ -42,7 +43,7 @@ impl Sandbox {
 /// The arguments with which `env` runs a program on the host of `holder`.
 pub(crate) fn entry(holder: &Daemon, folder: &Path) -> [String; 8] {
     [
-        format!("PATH={}:/usr/sbin:/usr/bin:/sbin:/bin", venv().join("conda/bin").display()),
+        format!("PATH={}:/usr/sbin:/usr/bin:/sbin:/bin:/opt", venv().join("conda/bin").display()),
         format!("HOME={}", folder.display()),
         "nsenter".into(),
         format!("--target={}", holder.pid()),

@@ -183,3 +183,41 @@ fn podmans_containers_are_limited_too() -> Result<()> {
     assert_eq!(sandbox.stats("unclassified")?["requests"]["admitted"], 0);
     Ok(())
 }
+
+#[test]
+#[ignore = "needs root"]
+fn the_compose_example_works_with_the_shipped_image() -> Result<()> {
+    let sandbox = Sandbox::for_containers()?;
+    let docker = Docker::start(&sandbox)?;
+    docker.run(&format!("load --input {}", std::env::var("ENFORCER_TEST_IMAGE")?))?;
+    sandbox.shell(concat!(
+        "cp -r '",
+        env!("CARGO_MANIFEST_DIR"),
+        "/../deploy/compose' example; cp ca.pem example/policy
+         echo 'upstream-ca-file: ca.pem' >> example/policy/policy.yaml"
+    ))?;
+    let compose = |words: &str| {
+        sandbox.shell(&format!("cd example; AGENT_IMAGE={IMAGE} docker-compose {words}"))
+    };
+    compose("up -d --wait enforcer")?;
+    for agent in ["researcher", "coder"] {
+        compose(&format!("run --rm -e OPENAI_API_KEY={agent} {agent}"))?;
+    }
+    let stats: serde_json::Value =
+        serde_json::from_str(&compose("exec enforcer enforcer stats --json")?)?;
+    let [coder, researcher] = [0, 1].map(|index| &stats["agents"][index]);
+    assert_eq!(
+        (&coder["estimated"], &coder["tokens"]["output"]),
+        (&json!(false), &json!(sandbox.provider.tally("coder").output_tokens))
+    );
+    assert_eq!([&researcher["requests"]["admitted"], &researcher["limits"][0]["rate"]], [1, 10]);
+
+    let mut paused = Stepper::start(client(&docker, "p", "-l enforcer/agent=p"))?;
+    assert_eq!(paused.call()?, OK);
+    compose("exec enforcer enforcer pause p")?;
+    compose("down")?;
+    assert_ne!(paused.call()?, OK, "the hooks outlive the container");
+    compose("run --rm enforcer detach")?;
+    assert_eq!((paused.call()?.as_str(), sandbox.provider.tally("p").requests), (OK, 2));
+    Ok(())
+}

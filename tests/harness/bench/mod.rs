@@ -1,5 +1,6 @@
 //! What enforcement costs. Each round measures every side of a comparison, in changing order.
 
+mod containers;
 mod kernel;
 pub mod load;
 mod metered;
@@ -20,17 +21,18 @@ agents:
 pub enum Mode {
     Kernel,
     Metered,
+    Containers,
 }
 
 pub fn run(only: Option<Mode>) -> Result<()> {
-    // The other one goes last, since it stays on one core.
-    if only != Some(Mode::Kernel) {
-        metered::run()?;
-    }
-    if only != Some(Mode::Metered) {
-        kernel::run()?;
-    }
-    Ok(())
+    // Kernel mode goes last, since it stays on one core.
+    let all: [(_, fn() -> _); 3] = [
+        (Mode::Containers, containers::run),
+        (Mode::Metered, metered::run),
+        (Mode::Kernel, kernel::run),
+    ];
+    let mut wanted = all.into_iter().filter(|(mode, _)| only.is_none_or(|only| only == *mode));
+    wanted.try_for_each(|(_, run)| run())
 }
 
 fn quartiles(values: impl Iterator<Item = f64>) -> [f64; 3] {
