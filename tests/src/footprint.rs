@@ -30,6 +30,8 @@ impl Footprint {
                 stats["agents"].as_array()?.iter().filter(|agent| agent["in_kernel"] == true);
             kept.all(|agent| agent["name"] == "unclassified").then_some(())
         })?;
+        // The daemon returns what that answer took at its next write to the ledger.
+        std::thread::sleep(std::time::Duration::from_secs(1));
         let (pins, process) = (pins(sandbox, daemon), format!("/proc/{}", daemon.pid()));
         let open = |name| MapData::from_pin(pins.join(name));
         let waits = HashMap::<_, u64, u64>::try_from(Map::LruHashMap(open("UNKNOWN")?))?;

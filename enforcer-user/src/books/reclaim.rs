@@ -15,8 +15,13 @@ const KEPT_IF_FLEETING: Nanos = Nanos::from_secs(5);
 
 impl Accounts {
     /// Call it after a fold. `is_named` says whether a cgroup still leads to an account.
-    pub(crate) fn reclaim(&mut self, is_named: impl Fn(AccountId) -> bool, now: Now) -> Result<()> {
-        let mut idle = Vec::new();
+    /// Returns whether anything was freed.
+    pub(crate) fn reclaim(
+        &mut self,
+        is_named: impl Fn(AccountId) -> bool,
+        now: Now,
+    ) -> Result<bool> {
+        let (mut idle, standings) = (Vec::new(), self.standings.len());
         for (scope, &id) in self.directory.accounts() {
             // An open connection keeps its provider's id, so that record is never reused.
             let is_needed =
@@ -32,7 +37,7 @@ impl Accounts {
         // A pause may not have reached the ledger.
         self.standings
             .retain(|scope, standing| is_open(scope) || standing.paused != Pause::Running);
-        Ok(())
+        Ok(!idle.is_empty() || self.standings.len() < standings)
     }
 
     /// Only once its limits have recovered, so that coming back gives no fresh burst.

@@ -17,7 +17,7 @@ use super::source::Source;
 use crate::books::{self, Accounts};
 use crate::control::Run;
 use crate::discovery::{
-    Answers, Fences, Guarding, Layout, News, Placement, Providers, Resolved, Roster,
+    Answers, Census, Fences, Guarding, Layout, News, Placement, Providers, Resolved, Roster,
 };
 use crate::folders::Folders;
 use crate::kernel::sockets::Flows;
@@ -415,10 +415,9 @@ impl Engine {
 
     /// A draining daemon still knows agents by their old ids, so none is reused meanwhile.
     fn reclaim(&mut self, now: Now) -> Result<()> {
-        let (before, named) = (self.accounts.directory.accounts().len(), self.lookups.cgroups());
-        self.accounts
-            .reclaim(|id| self.is_overlapping || named.values().any(|&it| it == id), now)?;
-        if self.accounts.directory.accounts().len() < before {
+        let named = self.lookups.cgroups();
+        let is_needed = |id| self.is_overlapping || named.values().any(|&it| it == id);
+        if self.accounts.reclaim(is_needed, now)? {
             self.lookups.set_purses(&self.accounts.purses())?;
             let existing = self.placement.cgroups.all_ids();
             self.lookups.forget_waits(|id| !existing.contains(&id));
@@ -455,7 +454,9 @@ impl Engine {
     }
 
     fn place(&mut self) -> Result<()> {
-        self.placement.converge(&self.layout, &mut self.lookups, &self.accounts.records)
+        let Census { labelled, bystanders, .. } = &self.containers.census;
+        let is_gone = |path: &_| labelled.contains_key(path) || bystanders.contains(path);
+        self.placement.converge(&self.layout, is_gone, &mut self.lookups, &self.accounts.records)
     }
 
     /// A run lasts until its cgroup is empty, so what its command leaves behind stays limited.

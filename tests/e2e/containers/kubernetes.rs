@@ -203,7 +203,7 @@ fn a_thousand_agents_come_and_go_and_leave_nothing() -> Result<()> {
     let after = Footprint::at_rest(&sandbox, &daemon)?;
     println!("{before:?}\n{after:?}");
     assert_eq!((after.entries, after.descriptors), (before.entries, before.descriptors));
-    assert!(after.heap_kb < before.heap_kb + 4096);
+    assert!(after.heap_kb < before.heap_kb + 2048, "the ledger's cache alone may grow");
     assert_eq!(
         sandbox.stats("one/a-1-0")?["requests"]["admitted"],
         6,
