@@ -1,62 +1,33 @@
-//! The daemon's state, and what each kind of event does to it.
+//! The daemon's state, and how a policy and the agents are put in force.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context as _, Result, bail};
 use enforcer_common::layout::Event;
-use enforcer_common::{AccountId, Meter, Nanos};
-use tracing::{error, info, warn};
+use enforcer_common::{AccountId, Nanos};
+use tracing::warn;
 
 use super::closer::{Closer, Job};
 use super::containers::Containers;
+use super::duty::Duty;
 use super::memory::Memory;
 use super::metering::Metering;
 use super::monitor::Monitors;
 use super::overlap::Overlap;
 use super::source::Source;
-use crate::books::{self, Accounts};
+use crate::books::Accounts;
 use crate::control::Run;
 use crate::discovery::{
     Answers, Census, Fences, Guarding, Layout, News, Placement, Providers, Resolved, Roster,
 };
 use crate::folders::Folders;
 use crate::kernel::sockets::Flows;
-use crate::kernel::{Cgroups, Hooks, Lookups, Pins, Records, process};
+use crate::kernel::{Cgroups, Hooks, Lookups, Pins, Records};
 use crate::ledger::Ledger;
-use crate::policy::{
-    Agent, CgroupPath, Flags, Kind, LimitKey, Name, Policy, Runtime, Scope, show_amount,
-};
+use crate::policy::{Agent, CgroupPath, Kind, LimitKey, Name, Policy, Runtime};
 use crate::proxy::Proxy;
 use crate::quota::Now;
-use crate::text::{dollars, list, suspension};
-
-/// Work that the daemon repeats, and that can fail for a while.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Duty {
-    Policy,
-    Ledger,
-    Hooks,
-    Addresses,
-    Budgets,
-    Listeners,
-    Guards,
-    Runtimes,
-}
-
-impl Duty {
-    fn recovered(self) -> &'static str {
-        match self {
-            Self::Policy => "the policy file is in force again",
-            Self::Ledger => "the ledger is up to date again",
-            Self::Hooks => "the hooks are in place again",
-            Self::Addresses => "addresses are listed again",
-            Self::Budgets => "budgets and breakers are kept again",
-            Self::Listeners => "metered connections are steered again",
-            Self::Guards => "the guards are in place again",
-            Self::Runtimes => "containers are followed again",
-        }
-    }
-}
+use crate::text::list;
 
 pub(super) struct Engine {
     pub(super) accounts: Accounts,
@@ -80,9 +51,9 @@ pub(super) struct Engine {
     pub(super) over_soft_budget: BTreeMap<(Name, LimitKey), String>,
     pub(super) lookups: Lookups,
     resolved: Resolved,
-    monitors: Monitors,
+    pub(super) monitors: Monitors,
     /// The end of the suspension that was last logged.
-    suspended_until: Nanos,
+    pub(super) suspended_until: Nanos,
 }
 
 impl Engine {
@@ -189,45 +160,6 @@ impl Engine {
         Ok(())
     }
 
-    /// Enforces on the cgroup of a run, and returns the warnings about its agent.
-    pub(super) fn enter(&mut self, run: Run, now: Now) -> Result<Vec<String>> {
-        let name = run.agent.clone();
-        let mut others =
-            self.runs.iter().filter(|other| other.agent == name && other.cgroup != run.cgroup);
-        let differs = others.any(|other| other.flags != run.flags);
-        self.runs.retain(|other| other.cgroup != run.cgroup);
-        self.runs.push(run.clone());
-        let applied = self.apply(now).and_then(|()| match self.placement.failures.first() {
-            Some(failure) => bail!("{failure}"),
-            None if self.placement.missing.contains(&run.cgroup) => {
-                bail!("the daemon cannot see the cgroup {}", run.cgroup)
-            }
-            None => Ok(()),
-        });
-        if let Err(error) = applied {
-            self.runs.pop();
-            let _ = self.apply(now);
-            return Err(error);
-        }
-        self.guard(now);
-        info!("agent {name} is running in the cgroup {}", run.cgroup);
-        let mut warnings =
-            self.source.policy.surprises(self.agents.get_key_value(&name).into_iter());
-        warnings.extend(differs.then(|| {
-            format!("agent {name} is already running with other flags; its runs share one quota, and the latest wins where they set the same limit")
-        }));
-        let placed = self.source.policy.agents.get(&name).filter(|agent| !agent.cgroups.is_empty());
-        if let Some(agent) = placed.filter(|_| run.flags != Flags::default()) {
-            let cgroups = list(&agent.cgroups);
-            let warning = format!(
-                "agent {name} also has {cgroups} in the policy; the limits of this run apply there too while it lasts"
-            );
-            warn!("{warning}");
-            warnings.push(warning);
-        }
-        Ok(warnings)
-    }
-
     /// Brings the hooks in line with the cgroups as they are now.
     pub(super) fn rescan(&mut self, now: Now) {
         // After a failure the layout may be stale too. New cgroups get their hooks either way.
@@ -284,58 +216,8 @@ impl Engine {
         }
     }
 
-    /// Runs the breakers and the calendar.
-    pub(super) fn observe(&mut self, now: Now) {
-        if self.metering.ca.refresh(now.boot) {
-            self.metering.proxy.iter().for_each(Proxy::forget_notes);
-            let outcome = self.apply(now);
-            self.report(Duty::Hooks, outcome);
-        }
-        let outcome = self.watch_suspension(now).and_then(|()| self.watch_agents(now));
-        let outcome = outcome.and_then(|()| self.accounts.roll_over(now));
-        if let Ok(true) = outcome {
-            info!("a new day has begun; budgets are refilled");
-            self.over_soft_budget.clear();
-        }
-        self.report(Duty::Budgets, outcome.map(drop));
-        if self.metering.beat(&self.accounts.records, now.boot).unwrap_or(true) {
-            let outcome = self.listen(now);
-            self.report(Duty::Listeners, outcome);
-        }
-    }
-
-    /// Writes the kernel's counters to the ledger.
-    pub(super) fn fold(&mut self, now: Now) {
-        let outcome =
-            self.look_for_others(now).and_then(|()| self.accounts.fold(now)).and_then(|moved| {
-                moved.iter().try_for_each(|scope| self.check_soft_budgets(scope, now))?;
-                self.containers.store(&self.accounts.ledger)?;
-                self.reclaim(now)
-            });
-        self.report(
-            Duty::Ledger,
-            outcome.context("limits hold, but new spend is only in the kernel"),
-        );
-    }
-
-    /// Keeps a failure for `status`, and logs it when it begins and when it ends.
-    pub(super) fn report(&mut self, duty: Duty, outcome: Result<()>) {
-        match outcome.map_err(|error| format!("{error:#}")) {
-            Ok(()) => {
-                if self.problems.remove(&duty).is_some() {
-                    info!("{}", duty.recovered());
-                }
-            }
-            Err(problem) => {
-                if self.problems.insert(duty, problem.clone()).as_ref() != Some(&problem) {
-                    error!("{problem}");
-                }
-            }
-        }
-    }
-
     /// Puts the policy and the runs in force. Running it again changes nothing.
-    fn apply(&mut self, now: Now) -> Result<()> {
+    pub(super) fn apply(&mut self, now: Now) -> Result<()> {
         self.recount(now);
         let policy = &self.source.policy;
         let mut agents = policy.agents.clone();
@@ -394,63 +276,9 @@ impl Engine {
         self.containers.recount(&self.placement.cgroups, &self.source.policy, runs, now.boot)
     }
 
-    /// Once no other daemon is alive, whatever is still set aside for their calls is charged.
-    fn look_for_others(&mut self, now: Now) -> Result<()> {
-        if !self.is_overlapping || self.overlap.goes_on(&self.metering.teller)? {
-            return Ok(());
-        }
-        self.is_overlapping = false;
-        for (id, held) in self.metering.teller.forfeit_others(now.boot) {
-            if let Some(scope) =
-                self.accounts.records.scope_of(id)?.filter(|it| it.kind == Kind::Agent)
-            {
-                let usd = dollars(books::dollars(held.usd));
-                warn!(
-                    "{scope} is charged the {usd} that was set aside for its calls when the last daemon died"
-                );
-            }
-        }
-        Ok(())
-    }
-
-    /// A draining daemon still knows agents by their old ids, so none is reused meanwhile.
-    fn reclaim(&mut self, now: Now) -> Result<()> {
-        let named = self.lookups.cgroups();
-        let is_needed = |id| self.is_overlapping || named.values().any(|&it| it == id);
-        if self.accounts.reclaim(is_needed, now)? {
-            self.lookups.set_purses(&self.accounts.purses())?;
-            let existing = self.placement.cgroups.all_ids();
-            self.lookups.forget_waits(|id| !existing.contains(&id));
-            process::release_freed_memory();
-        }
-        Ok(())
-    }
-
-    /// `suspend` writes to the maps itself.
-    fn watch_suspension(&mut self, now: Now) -> Result<()> {
-        let records = &self.accounts.records;
-        let until = Nanos(records.config()?.suspended_until.get());
-        let until = if until > now.boot { until } else { Nanos::ZERO };
-        if std::mem::replace(&mut self.suspended_until, until) != until {
-            match records.suspension(now)? {
-                Some(until) => warn!("enforcement is {}", suspension(until)),
-                None => info!("the suspension is over"),
-            }
-        }
-        Ok(())
-    }
-
-    fn listen(&mut self, now: Now) -> Result<()> {
+    pub(super) fn listen(&mut self, now: Now) -> Result<()> {
         let (cgroups, records) = (&self.placement.cgroups, &self.accounts.records);
         self.metering.listen(cgroups, records, &mut self.lookups, now.boot)
-    }
-
-    fn watch_agents(&mut self, now: Now) -> Result<()> {
-        for agent in self.monitors.observe(&self.accounts.records, now)? {
-            self.closer.end(self.cgroups_of(agent), Job::All(agent));
-            self.metering.proxy.iter().for_each(|proxy| proxy.end_calls_of(agent));
-        }
-        Ok(())
     }
 
     fn place(&mut self) -> Result<()> {
@@ -459,42 +287,9 @@ impl Engine {
         self.placement.converge(&self.layout, is_gone, &mut self.lookups, &self.accounts.records)
     }
 
-    /// A run lasts until its cgroup is empty, so what its command leaves behind stays limited.
-    fn drop_finished_runs(&mut self) -> bool {
-        let cgroups = &self.placement.cgroups;
-        let finished: Vec<_> =
-            self.runs.extract_if(.., |run| !cgroups.has_processes(&run.cgroup)).collect();
-        for run in &finished {
-            info!("agent {} has left the cgroup {}", run.agent, run.cgroup);
-            cgroups.remove(&run.cgroup);
-        }
-        !finished.is_empty()
-    }
-
     /// Where the agent's sockets can be. For `unclassified` that is below any root.
-    fn cgroups_of(&self, agent: AccountId) -> Vec<CgroupPath> {
+    pub(super) fn cgroups_of(&self, agent: AccountId) -> Vec<CgroupPath> {
         let own = self.roster.cgroups.iter().filter(|(_, owner)| **owner == agent);
         own.map(|(path, _)| path.clone()).collect()
-    }
-
-    fn check_soft_budgets(&mut self, scope: &Scope, now: Now) -> Result<()> {
-        let agent = self.agents.get(&scope.name).filter(|_| scope.kind == Kind::Agent);
-        for &(period, amount) in agent.iter().flat_map(|agent| &agent.soft_budgets) {
-            let key = LimitKey::new(Meter::Usd, period);
-            let since =
-                self.accounts.calendar.window(period).map_or(now.wall, |window| window.start);
-            let usage = self.accounts.books().usage(since, Some(scope), now)?;
-            if usage.get(scope).is_some_and(|usage| usage.on(Meter::Usd) >= amount) {
-                self.over_soft_budget.entry((scope.name.clone(), key)).or_insert_with(|| {
-                    let warning = format!(
-                        "{scope} is past the built-in {key} of {}, by estimate; that only warns, so write a limit to stop it",
-                        show_amount(amount, Meter::Usd)
-                    );
-                    warn!("{warning}");
-                    warning
-                });
-            }
-        }
-        Ok(())
     }
 }

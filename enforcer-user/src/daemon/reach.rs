@@ -6,7 +6,8 @@ use anyhow::{Context as _, Result};
 use enforcer_common::layout::CAPTURE_LASTS;
 use enforcer_common::{AccountId, Nanos};
 
-use super::engine::{Duty, Engine};
+use super::duty::Duty;
+use super::engine::Engine;
 use super::metering::Metering;
 use crate::control::Outlook;
 use crate::discovery::{Providers, Roster, tenants};

@@ -6,7 +6,8 @@ use anyhow::Result;
 use enforcer_common::Fault;
 use enforcer_common::account::Counter;
 
-use super::engine::{Duty, Engine};
+use super::duty::Duty;
+use super::engine::Engine;
 use crate::control::Status;
 use crate::kernel::host;
 use crate::policy::{Name, Scope};

@@ -16,7 +16,8 @@ use tracing::{info, warn};
 
 use self::leave::{Signals, Stop};
 use super::correspondents::Correspondents;
-use super::engine::{Duty, Engine};
+use super::duty::Duty;
+use super::engine::Engine;
 use super::source::Source;
 use super::watched_file::WatchedFile;
 use super::{Options, handover};

@@ -1,4 +1,4 @@
-use std::sync::LazyLock;
+use std::rc::Rc;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -16,7 +16,10 @@ agents:
   fixed: {limits: {requests-per-hour: 5}}
 ";
 
-static POLICY: LazyLock<Policy> = LazyLock::new(|| Policy::parse(TEXT).unwrap());
+fn policy() -> Rc<Policy> {
+    thread_local!(static PARSED: Rc<Policy> = Policy::parse(TEXT).unwrap().into());
+    PARSED.with(Rc::clone)
+}
 
 fn labels(text: &str) -> Labels {
     let pairs = text.split(';').filter_map(|pair| pair.split_once('='));
@@ -29,7 +32,7 @@ fn labels(text: &str) -> Labels {
 fn rule(namespace: &str, own: &str) -> Ruling {
     let own = labels(&format!("enforcer/{}", own.replace(';', ";enforcer/")));
     let namespace = Some(namespace.to_owned()).filter(|name| !name.is_empty());
-    POLICY.rule_on(&Labelling { namespace, own, ..Labelling::default() })
+    policy().rule_on(&Labelling { namespace, own, ..Labelling::default() })
 }
 
 fn hourly(ruling: &Ruling) -> Option<(u64, u64)> {
@@ -48,7 +51,7 @@ fn a_limit_reads_the_same_however_it_is_spelt() {
         "enforcer.agent=\"a\";enforcer.limits.requests-per-hour.rate='20';Enforcer/requests-per-hour.burst= 4 ",
     ] {
         let labelling = Labelling { own: labels(text), ..Labelling::default() };
-        let ruling = POLICY.rule_on(&labelling);
+        let ruling = policy().rule_on(&labelling);
         assert_eq!(
             (ruling.name.as_str(), hourly(&ruling), &ruling.faults[..]),
             ("a", Some((20, 4)), &[][..]),
@@ -117,7 +120,7 @@ fn a_label_loosens_only_as_far_as_the_ceiling() {
         );
         let mut agent = ruling.agent;
         assert!(
-            POLICY.tighten(&plain.name, &mut agent, &plain.agent).unwrap().is_empty()
+            policy().tighten(&plain.name, &mut agent, &plain.agent).unwrap().is_empty()
                 && ruling.sidecars.is_empty()
         );
     }
@@ -170,7 +173,7 @@ fn a_pod_overrides_its_namespaces_labels_key_by_key() {
         inherited,
         own: labels("enforcer/requests-per-hour=3"),
     };
-    let ruling = POLICY.rule_on(&labelling);
+    let ruling = policy().rule_on(&labelling);
     assert_eq!(
         (ruling.name.as_str(), hourly(&ruling), ruling.agent.mode.is_metered()),
         ("blue/crew", Some((3, 3)), true)

@@ -1,0 +1,126 @@
+//! What the daemon does by the clock: breakers, the calendar, the ledger and tidying.
+
+use anyhow::{Context as _, Result};
+use enforcer_common::{Meter, Nanos};
+use tracing::{info, warn};
+
+use super::closer::Job;
+use super::duty::Duty;
+use super::engine::Engine;
+use crate::books;
+use crate::kernel::process;
+use crate::policy::{Kind, LimitKey, Scope, show_amount};
+use crate::proxy::Proxy;
+use crate::quota::Now;
+use crate::text::{dollars, suspension};
+
+impl Engine {
+    /// Runs the breakers and the calendar.
+    pub(super) fn observe(&mut self, now: Now) {
+        if self.metering.ca.refresh(now.boot) {
+            self.metering.proxy.iter().for_each(Proxy::forget_notes);
+            let outcome = self.apply(now);
+            self.report(Duty::Hooks, outcome);
+        }
+        let outcome = self.watch_suspension(now).and_then(|()| self.watch_agents(now));
+        let outcome = outcome.and_then(|()| self.accounts.roll_over(now));
+        if let Ok(true) = outcome {
+            info!("a new day has begun; budgets are refilled");
+            self.over_soft_budget.clear();
+        }
+        self.report(Duty::Budgets, outcome.map(drop));
+        if self.metering.beat(&self.accounts.records, now.boot).unwrap_or(true) {
+            let outcome = self.listen(now);
+            self.report(Duty::Listeners, outcome);
+        }
+    }
+
+    /// Writes the kernel's counters to the ledger.
+    pub(super) fn fold(&mut self, now: Now) {
+        let outcome =
+            self.look_for_others(now).and_then(|()| self.accounts.fold(now)).and_then(|moved| {
+                moved.iter().try_for_each(|scope| self.check_soft_budgets(scope, now))?;
+                self.containers.store(&self.accounts.ledger)?;
+                self.reclaim(now)
+            });
+        self.report(
+            Duty::Ledger,
+            outcome.context("limits hold, but new spend is only in the kernel"),
+        );
+    }
+
+    /// Once no other daemon is alive, whatever is still set aside for their calls is charged.
+    pub(super) fn look_for_others(&mut self, now: Now) -> Result<()> {
+        if !self.is_overlapping || self.overlap.goes_on(&self.metering.teller)? {
+            return Ok(());
+        }
+        self.is_overlapping = false;
+        for (id, held) in self.metering.teller.forfeit_others(now.boot) {
+            if let Some(scope) =
+                self.accounts.records.scope_of(id)?.filter(|it| it.kind == Kind::Agent)
+            {
+                let usd = dollars(books::dollars(held.usd));
+                warn!(
+                    "{scope} is charged the {usd} that was set aside for its calls when the last daemon died"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// A draining daemon still knows agents by their old ids, so none is reused meanwhile.
+    fn reclaim(&mut self, now: Now) -> Result<()> {
+        let named = self.lookups.cgroups();
+        let is_needed = |id| self.is_overlapping || named.values().any(|&it| it == id);
+        if self.accounts.reclaim(is_needed, now)? {
+            self.lookups.set_purses(&self.accounts.purses())?;
+            let existing = self.placement.cgroups.all_ids();
+            self.lookups.forget_waits(|id| !existing.contains(&id));
+            process::release_freed_memory();
+        }
+        Ok(())
+    }
+
+    /// `suspend` writes to the maps itself.
+    fn watch_suspension(&mut self, now: Now) -> Result<()> {
+        let records = &self.accounts.records;
+        let until = Nanos(records.config()?.suspended_until.get());
+        let until = if until > now.boot { until } else { Nanos::ZERO };
+        if std::mem::replace(&mut self.suspended_until, until) != until {
+            match records.suspension(now)? {
+                Some(until) => warn!("enforcement is {}", suspension(until)),
+                None => info!("the suspension is over"),
+            }
+        }
+        Ok(())
+    }
+
+    fn watch_agents(&mut self, now: Now) -> Result<()> {
+        for agent in self.monitors.observe(&self.accounts.records, now)? {
+            self.closer.end(self.cgroups_of(agent), Job::All(agent));
+            self.metering.proxy.iter().for_each(|proxy| proxy.end_calls_of(agent));
+        }
+        Ok(())
+    }
+
+    fn check_soft_budgets(&mut self, scope: &Scope, now: Now) -> Result<()> {
+        let agent = self.agents.get(&scope.name).filter(|_| scope.kind == Kind::Agent);
+        for &(period, amount) in agent.iter().flat_map(|agent| &agent.soft_budgets) {
+            let key = LimitKey::new(Meter::Usd, period);
+            let since =
+                self.accounts.calendar.window(period).map_or(now.wall, |window| window.start);
+            let usage = self.accounts.books().usage(since, Some(scope), now)?;
+            if usage.get(scope).is_some_and(|usage| usage.on(Meter::Usd) >= amount) {
+                self.over_soft_budget.entry((scope.name.clone(), key)).or_insert_with(|| {
+                    let warning = format!(
+                        "{scope} is past the built-in {key} of {}, by estimate; that only warns, so write a limit to stop it",
+                        show_amount(amount, Meter::Usd)
+                    );
+                    warn!("{warning}");
+                    warning
+                });
+            }
+        }
+        Ok(())
+    }
+}
