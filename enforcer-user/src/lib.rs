@@ -12,6 +12,7 @@
 //! | `discovery` | which cgroup is which agent, and which address which provider |
 //! | `ledger` | SQLite |
 //! | `books` | the ledger and the maps, kept as one |
+//! | `containers` | which labelled container is which agent |
 //! | `proxy` | metered connections: TLS, HTTP, WebSocket and pass-through |
 //! | `cluster` | what the daemon asks of Kubernetes besides its pods |
 //! | `control` | the Unix socket |
@@ -20,6 +21,7 @@
 mod books;
 mod cli;
 mod cluster;
+mod containers;
 mod control;
 mod daemon;
 mod discovery;

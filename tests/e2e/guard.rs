@@ -79,7 +79,7 @@ agents:
 }
 
 /// A shell script in a gVisor sandbox that takes over the guest's interface.
-fn in_gvisor(sandbox: &Sandbox, guest: &Guest, script: &str) -> Result<Command> {
+pub fn in_gvisor(sandbox: &Sandbox, guest: &Guest, script: &str) -> Result<Command> {
     let (bundle, root) = (sandbox.path(&guest.cgroup), sandbox.path("runsc"));
     let environment = ["PATH=/usr/bin:/bin", &format!("KEY={}", guest.cgroup)];
     let spec = json!({
@@ -92,10 +92,12 @@ fn in_gvisor(sandbox: &Sandbox, guest: &Guest, script: &str) -> Result<Command> 
     std::fs::write(bundle.join("config.json"), spec.to_string())?;
     // Debian's runsc takes any network with `rmem_default` for the host's, and newer kernels show it
     // in every one: https://github.com/google/gvisor/issues/10704. This hides it in the guest's alone.
-    guest.administer("mount -t tmpfs none /proc/sys/net/core")?;
+    let mut mount = sandbox.command("tools", "nsenter");
+    mount.arg(format!("--net={}", guest.namespace()));
+    run(mount.args(["mount", "-t", "tmpfs", "none", "/proc/sys/net/core"]))?;
     let mut runsc = sandbox.command(&guest.cgroup, "runsc");
     runsc.arg("--root").arg(root).args(["--ignore-cgroups", "run", "--bundle"]).arg(bundle);
-    runsc.arg(&guest.cgroup);
+    runsc.arg(&guest.interface);
     Ok(runsc)
 }
 

@@ -93,7 +93,7 @@ impl Flow {
             return Ok(Verdict::Hold);
         };
         if agent.mode() == Mode::Gateway {
-            self.stage = Stage::OtherName;
+            self.stage = Stage::OtherAddress;
             return Ok(Verdict::Pass);
         }
         let opening = self.stage == Stage::Opening;

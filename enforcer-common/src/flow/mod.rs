@@ -51,7 +51,7 @@ enum Stage {
     Accepted,
     /// Not a provider's, by its name.
     OtherName,
-    /// Not a provider's, by its address as of `epoch`.
+    /// As of `epoch`, not a provider's by its address, or of a cgroup that is not limited.
     OtherAddress,
     /// A provider's, with its first bytes not yet admitted.
     Opening,

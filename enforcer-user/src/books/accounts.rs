@@ -75,6 +75,20 @@ impl Accounts {
         agents: &BTreeMap<Name, Agent>,
         now: Now,
     ) -> Result<()> {
+        let outcome = self.try_to_provision(policy, agents, now);
+        if outcome.is_err() {
+            // Limits that were set up but bind nobody are free again.
+            self.directory = Directory::adopt(&self.records)?;
+        }
+        outcome
+    }
+
+    fn try_to_provision(
+        &mut self,
+        policy: &Policy,
+        agents: &BTreeMap<Name, Agent>,
+        now: Now,
+    ) -> Result<()> {
         // What was spent so far belongs to the teams as they were.
         self.fold(now)?;
         for (scope, _) in policy.limits_of(agents.iter()) {

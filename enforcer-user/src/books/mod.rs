@@ -8,6 +8,7 @@ mod blocks;
 mod budgets;
 mod reclaim;
 mod stats;
+mod vacancy;
 
 use std::collections::BTreeMap;
 
@@ -20,6 +21,7 @@ use jiff::tz::TimeZone;
 pub(crate) use accounts::Accounts;
 pub(crate) use blocks::{Block, Reason};
 pub(crate) use stats::{AgentStats, Requests, Stats, ToolStats, dollars};
+pub(crate) use vacancy::Vacancy;
 
 use crate::folders::Folders;
 use crate::kernel::{Pins, Records};

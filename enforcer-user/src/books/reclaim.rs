@@ -10,7 +10,8 @@ use crate::quota::{Now, applied};
 
 /// So that `stats` can still say what held an agent back.
 const KEPT_IDLE: Nanos = Nanos::from_secs(3600);
-/// Containers come and go by the thousand, so one that met no refusal is kept for less.
+/// Containers come and go by the thousand, so one that met no refusal is kept for less, as is
+/// any whose room is needed.
 const KEPT_IF_FLEETING: Nanos = Nanos::from_secs(5);
 
 impl Accounts {
@@ -19,6 +20,7 @@ impl Accounts {
     pub(crate) fn reclaim(
         &mut self,
         is_named: impl Fn(AccountId) -> bool,
+        is_crowded: bool,
         now: Now,
     ) -> Result<bool> {
         let (mut idle, standings) = (Vec::new(), self.standings.len());
@@ -26,7 +28,7 @@ impl Accounts {
             // An open connection keeps its provider's id, so that record is never reused.
             let is_needed =
                 matches!(scope.kind, Kind::Provider | Kind::Tool) || self.in_use.contains(scope);
-            if !is_needed && self.is_spent(scope, id, now)? && !is_named(id) {
+            if !is_needed && self.is_spent(scope, id, is_crowded, now)? && !is_named(id) {
                 idle.push(scope.clone());
             }
         }
@@ -41,7 +43,7 @@ impl Accounts {
     }
 
     /// Only once its limits have recovered, so that coming back gives no fresh burst.
-    fn is_spent(&self, scope: &Scope, id: AccountId, now: Now) -> Result<bool> {
+    fn is_spent(&self, scope: &Scope, id: AccountId, is_crowded: bool, now: Now) -> Result<bool> {
         let account = self.records.account(id)?;
         let agent = scope.as_purse().map_or_else(|| scope.name.clone(), |(agent, _)| agent);
         let is_fleeting = match scope.kind {
@@ -49,7 +51,7 @@ impl Accounts {
             Kind::Purse => self.directory.find(&Scope::agent(&agent)).is_none(),
             kind => kind == Kind::Namespace,
         };
-        let is_brief = is_fleeting && account.last_refusal().is_none();
+        let is_brief = is_fleeting && (is_crowded || account.last_refusal().is_none());
         let kept = if is_brief { KEPT_IF_FLEETING } else { KEPT_IDLE };
         Ok(now.boot - Nanos(account.last_active.get()) > kept
             && account.under_way.get() == 0

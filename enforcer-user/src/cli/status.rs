@@ -43,9 +43,10 @@ pub(super) fn run(folders: &Folders, args: &Args) -> Result<ExitCode> {
         (Some(_), Some(Probe::Live)) => return Ok(ExitCode::SUCCESS),
         // During an upgrade the other pod's daemon answers on the same socket.
         (Some(pid), Some(Probe::Ready)) if !process::shares_our_mounts(pid) => {
-            status.enforcing = false;
+            (status.enforcing, status.ready) = (false, false);
             status.problems.push("the daemon in force is another container's".into());
         }
+        (Some(_), Some(Probe::Ready)) if status.ready => return Ok(ExitCode::SUCCESS),
         _ => {}
     }
     if args.json {
@@ -85,6 +86,7 @@ fn without_daemon(folders: &Folders, why: &anyhow::Error) -> Result<Status> {
     };
     Ok(Status {
         enforcing: false,
+        ready: false,
         daemon_pid: None,
         policy: None,
         agents: 0,

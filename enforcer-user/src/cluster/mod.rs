@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use kube::Client;
-use tokio::sync::watch;
+use tokio::sync::{OnceCell, watch};
 
 pub(crate) use daemonset::{DaemonSetName, until_deleted};
 
@@ -43,17 +43,24 @@ pub(crate) async fn run_errands(
     mut wanted: watch::Receiver<BTreeSet<Errand>>,
     trouble: watch::Sender<Option<String>>,
 ) {
-    let mut done = BTreeSet::new();
+    let (client, mut done) = (OnceCell::new(), BTreeSet::new());
     loop {
         let errands = wanted.borrow_and_update().clone();
         done.retain(|errand| errands.contains(errand));
-        let mut failure = None;
-        for errand in errands {
-            if !done.contains(&errand) {
-                match run(&node, &errand).await {
-                    Ok(()) => drop(done.insert(errand)),
-                    Err(error) => drop(failure.get_or_insert(cause(&error))),
+        let (mut failure, mut published) = (None, BTreeSet::new());
+        for errand in &errands - &done {
+            // Each new pod has its namespace's ConfigMaps written, in case they were deleted.
+            let namespace = match &errand {
+                Errand::Publish(pod, _) => Some(pod.namespace.clone()),
+                _ => None,
+            };
+            let is_repeat = namespace.as_ref().is_some_and(|it| published.contains(it));
+            match if is_repeat { Ok(()) } else { run(&client, &node, &errand).await } {
+                Ok(()) => {
+                    published.extend(namespace);
+                    done.insert(errand);
                 }
+                Err(error) => drop(failure.get_or_insert(cause(&error))),
             }
         }
         if trouble.send_replace(failure.clone()) != failure {
@@ -67,9 +74,9 @@ pub(crate) async fn run_errands(
     }
 }
 
-async fn run(node: &str, errand: &Errand) -> Result<()> {
+async fn run(client: &OnceCell<Client>, node: &str, errand: &Errand) -> Result<()> {
     let request = async {
-        let client = Client::try_default().await?;
+        let client = client.get_or_try_init(Client::try_default).await?.clone();
         match errand {
             Errand::RemoveTaint(key) => requests::remove_taint(client, node, key).await,
             Errand::Publish(pod, trust) => requests::publish(client, &pod.namespace, trust).await,

@@ -73,6 +73,9 @@ pub(crate) struct Outlook {
 pub(crate) struct Status {
     /// The hooks and the current policy are in force, which is to say there are no `problems`.
     pub(crate) enforcing: bool,
+    /// The same, but for problems that lie with a single agent.
+    #[serde(default)]
+    pub(crate) ready: bool,
     pub(crate) daemon_pid: Option<u32>,
     pub(crate) policy: Option<PathBuf>,
     pub(crate) agents: usize,

@@ -3,10 +3,10 @@
 use anyhow::Result;
 
 use super::closer::Job;
-use super::containers::Containers;
 use super::memory::Memory;
 use super::overlap::Overlap;
 use crate::books::Books;
+use crate::containers::Containers;
 use crate::folders::{Folders, Locks};
 use crate::kernel::sockets::Flows;
 use crate::kernel::{Cgroups, Guards, Interface, Pins, host};

@@ -8,7 +8,6 @@ use enforcer_common::{AccountId, Nanos};
 use tracing::warn;
 
 use super::closer::{Closer, Job};
-use super::containers::Containers;
 use super::duty::Duty;
 use super::memory::Memory;
 use super::metering::Metering;
@@ -16,6 +15,7 @@ use super::monitor::Monitors;
 use super::overlap::Overlap;
 use super::source::Source;
 use crate::books::Accounts;
+use crate::containers::Containers;
 use crate::control::Run;
 use crate::discovery::{
     Answers, Census, Fences, Guarding, Layout, News, Placement, Providers, Resolved, Roster,
@@ -228,7 +228,12 @@ impl Engine {
             agent.cgroups.extend(runs.map(|run| run.cgroup.clone()));
             agents.insert(name.clone(), agent);
         }
-        self.containers.join(&mut agents, policy, &self.placement.cgroups);
+        self.containers.join(
+            &mut agents,
+            policy,
+            &self.placement.cgroups,
+            self.accounts.vacancy()?,
+        )?;
         self.accounts
             .fleeting
             .extend(self.containers.all().map(|(.., ruling)| ruling.name.clone()));
@@ -283,8 +288,13 @@ impl Engine {
 
     fn place(&mut self) -> Result<()> {
         let Census { labelled, bystanders, .. } = &self.containers.census;
-        let is_gone = |path: &_| labelled.contains_key(path) || bystanders.contains(path);
-        self.placement.converge(&self.layout, is_gone, &mut self.lookups, &self.accounts.records)
+        let is_containers = |path: &_| labelled.contains_key(path) || bystanders.contains(path);
+        self.placement.converge(
+            &self.layout,
+            is_containers,
+            &mut self.lookups,
+            &self.accounts.records,
+        )
     }
 
     /// Where the agent's sockets can be. For `unclassified` that is below any root.

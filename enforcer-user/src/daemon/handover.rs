@@ -11,7 +11,7 @@ use tracing::{error, info};
 
 use crate::control::{Parcel, Receipt, Unreachable};
 use crate::folders::{Busy, Folders, Locks};
-use crate::kernel::{Hooks, Log, Pins};
+use crate::kernel::{Hooks, Log, Pins, process};
 
 /// For a daemon that holds the folders but is still starting or stopping.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -81,9 +81,7 @@ pub(super) fn start_successor(program: &Path) {
     let mut command = Command::new(program);
     command.args(std::env::args_os().skip(1)).env("ENFORCER_TAKE_OVER", "true");
     info!("starting {} to take over", program.display());
-    std::thread::spawn(move || match command.status() {
-        Ok(status) if status.success() => {}
-        Ok(status) => error!("the new daemon has ended with {status}"),
-        Err(error) => error!("cannot start the new daemon: {error}"),
-    });
+    if let Err(error) = process::orphaned(&mut command).status() {
+        error!("cannot start the new daemon: {error}");
+    }
 }

@@ -3,7 +3,6 @@
 mod absent;
 mod ca;
 mod closer;
-mod containers;
 mod correspondents;
 mod duty;
 mod engine;

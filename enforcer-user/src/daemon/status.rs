@@ -28,13 +28,15 @@ impl Engine {
         let duties = self.problems.iter().filter(|(duty, _)| **duty != Duty::Runtimes);
         let mut problems: Vec<_> =
             duties.map(|(_, problem)| problem).chain(failures).cloned().collect();
-        problems.extend(self.unnamed_sidecars(now.boot));
         let unreachable = self.containers.unreachable(&self.source.policy);
         problems.extend(unreachable.into_iter().chain(self.containers.unseen(now.boot)));
         problems.extend(self.metering.ca.failure.clone().filter(|_| self.metering.has_agents()));
         let suspended_until = self.accounts.records.suspension(now)?;
         problems
             .extend(suspended_until.map(|until| format!("enforcement is {}", suspension(until))));
+        // One tenant's mistake must not stall the rollout of every node.
+        let ready = problems.is_empty();
+        problems.extend(self.unnamed_sidecars(now.boot));
         let mut warnings = self.containers.warnings(&self.source.policy);
         warnings.extend(
             self.is_overlapping.then(|| "a daemon that was replaced is still draining".into()),
@@ -62,6 +64,7 @@ impl Engine {
         }
         Ok(Status {
             enforcing: problems.is_empty(),
+            ready,
             daemon_pid: Some(std::process::id()),
             policy: policy_file.map(Into::into),
             agents: self.agents.keys().filter(|name| **name != Name::unclassified()).count(),

@@ -72,7 +72,11 @@ impl Engine {
     fn reclaim(&mut self, now: Now) -> Result<()> {
         let named = self.lookups.cgroups();
         let is_needed = |id| self.is_overlapping || named.values().any(|&it| it == id);
-        if self.accounts.reclaim(is_needed, now)? {
+        if self.accounts.reclaim(is_needed, self.containers.is_crowded(), now)? {
+            if self.containers.is_crowded() {
+                let outcome = self.apply(now);
+                self.report(Duty::Hooks, outcome);
+            }
             self.lookups.set_purses(&self.accounts.purses())?;
             let existing = self.placement.cgroups.all_ids();
             self.lookups.forget_waits(|id| !existing.contains(&id));

@@ -37,11 +37,11 @@ impl Placement {
         }
     }
 
-    /// A missing cgroup is waited for, unless `is_gone` says that it was found before.
+    /// A missing cgroup is waited for, unless it was a container's.
     pub(crate) fn converge(
         &mut self,
         layout: &Layout,
-        is_gone: impl Fn(&CgroupPath) -> bool,
+        is_containers: impl Fn(&CgroupPath) -> bool,
         lookups: &mut Lookups,
         records: &Records,
     ) -> Result<()> {
@@ -50,7 +50,8 @@ impl Placement {
         }
         let found: BTreeMap<_, _> =
             layout.keys().filter_map(|path| Some((path, self.cgroups.id(path)?))).collect();
-        let missing = layout.keys().filter(|path| !found.contains_key(path) && !is_gone(path));
+        let missing =
+            layout.keys().filter(|path| !found.contains_key(path) && !is_containers(path));
         let missing: BTreeSet<_> = missing.cloned().collect();
         for path in missing.difference(&self.missing) {
             warn!("the cgroup {path} does not exist yet; waiting for it");

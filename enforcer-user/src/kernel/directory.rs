@@ -2,6 +2,7 @@
 //!
 //! The maps themselves record who has which place, so a new daemon needs nothing else to adopt them.
 
+use std::array::from_fn;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
@@ -20,6 +21,35 @@ pub(crate) struct Directory {
     free_accounts: Pool,
     free_windows: Pool,
     free_limits: Pool,
+}
+
+/// A count of accounts, of windows and of other limits.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Places([usize; 3]);
+
+impl Places {
+    pub(crate) const ALL: Self = Self([MAX_ACCOUNTS, MAX_WINDOWS, MAX_LIMITS - MAX_WINDOWS]);
+    const ACCOUNT: Self = Self([1, 0, 0]);
+
+    fn of_limit(shape: Shape) -> Self {
+        Self(if shape == Shape::Window { [0, 1, 0] } else { [0, 0, 1] })
+    }
+
+    pub(crate) const fn divided_by(self, parts: usize) -> Self {
+        Self([self.0[0] / parts, self.0[1] / parts, self.0[2] / parts])
+    }
+
+    pub(crate) fn plus(self, other: Self) -> Self {
+        Self(from_fn(|at| self.0[at] + other.0[at]))
+    }
+
+    pub(crate) fn less(self, other: Self) -> Self {
+        Self(from_fn(|at| self.0[at].saturating_sub(other.0[at])))
+    }
+
+    pub(crate) fn fit_in(self, room: Self) -> bool {
+        self.less(room).0 == [0; 3]
+    }
 }
 
 impl Directory {
@@ -44,6 +74,31 @@ impl Directory {
 
     pub(crate) fn accounts(&self) -> &BTreeMap<Scope, AccountId> {
         &self.accounts
+    }
+
+    pub(crate) fn free(&self) -> Places {
+        Places([&self.free_accounts, &self.free_windows, &self.free_limits].map(Pool::len))
+    }
+
+    pub(crate) fn places_of(records: &Records, owner: AccountId) -> Result<Places> {
+        let limits = Self::by_key(records, owner)?.into_keys();
+        Ok(limits.map(|(_, shape)| Places::of_limit(shape)).fold(Places::ACCOUNT, Places::plus))
+    }
+
+    /// What [`Self::open`] and [`Self::define`] would take.
+    pub(crate) fn lacks(
+        &self,
+        records: &Records,
+        scope: &Scope,
+        limits: &Limits,
+    ) -> Result<Places> {
+        let (account, existing) = match self.find(scope) {
+            Some(id) => (Places::default(), Self::by_key(records, id)?),
+            None => (Places::ACCOUNT, BTreeMap::new()),
+        };
+        let wanted = limits.iter().map(|(key, quota)| (key, quota.shape(key)));
+        let new = wanted.filter(|limit| !existing.contains_key(limit));
+        Ok(new.map(|(_, shape)| Places::of_limit(shape)).fold(account, Places::plus))
     }
 
     /// Opens an account, with all counters at zero, for a scope that has none.
@@ -103,12 +158,7 @@ impl Directory {
         limits: &Limits,
         now: Now,
     ) -> Result<Vec<LimitId>> {
-        let mut existing = BTreeMap::new();
-        for id in Self::own(records, owner)? {
-            let limit = records.limit(id)?;
-            existing.insert((Records::key_of(limit), limit.shape()), id);
-        }
-        let mut ids = Vec::new();
+        let (existing, mut ids) = (Self::by_key(records, owner)?, Vec::new());
         for (key, quota) in limits.iter() {
             let id = match existing.get(&(key, quota.shape(key))) {
                 Some(&id) => id,
@@ -134,6 +184,12 @@ impl Directory {
         }
         place(records.account(id)?, limits);
         Ok(())
+    }
+
+    fn by_key(records: &Records, owner: AccountId) -> Result<BTreeMap<(LimitKey, Shape), LimitId>> {
+        let keyed =
+            |id| records.limit(id).map(|limit| ((Records::key_of(limit), limit.shape()), id));
+        Self::own(records, owner)?.into_iter().map(keyed).collect()
     }
 
     fn new_limit(
@@ -208,6 +264,10 @@ impl Pool {
             returned: (ids.start..start).filter(|id| !used.contains(id)).collect(),
             untouched: start..ids.end,
         }
+    }
+
+    fn len(&self) -> usize {
+        self.returned.len() + self.untouched.len()
     }
 
     fn take(&mut self) -> Option<u32> {

@@ -22,7 +22,7 @@ mod steering;
 mod table;
 
 pub(crate) use cgroups::Cgroups;
-pub(crate) use directory::Directory;
+pub(crate) use directory::{Directory, Places};
 pub(crate) use exposure::WayAround;
 pub(crate) use guards::{Guards, Interface};
 pub(crate) use hooks::{Events, Hooks, Log};

@@ -10,12 +10,23 @@ use anyhow::Result;
 use nix::sys::resource::Resource::RLIMIT_NOFILE;
 use nix::sys::resource::{getrlimit, setrlimit};
 use nix::sys::signal::SigSet;
-use nix::unistd::{User, getgrouplist, setgid, setgroups, setsid, setuid};
+use nix::unistd::{ForkResult, User, fork, getgrouplist, setgid, setgroups, setsid, setuid};
 
 /// Keeps the terminal's signals, and its closing, away from the child.
 pub(crate) fn in_own_session(command: &mut Command) -> &mut Command {
     // SAFETY: `setsid` is async-signal-safe.
     unsafe { command.pre_exec(|| Ok(setsid().map(drop)?)) }
+}
+
+/// Makes the program a child of init. systemd learns of the end of its own children only.
+pub(crate) fn orphaned(command: &mut Command) -> &mut Command {
+    // SAFETY: this runs in a child that has one thread, where `fork` and `_exit` are safe to call.
+    unsafe {
+        command.pre_exec(|| match fork()? {
+            ForkResult::Parent { .. } => nix::libc::_exit(0),
+            ForkResult::Child => Ok(()),
+        })
+    }
 }
 
 /// Starts the child with `mask`, not with the signals that its parent blocks.

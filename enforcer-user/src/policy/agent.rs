@@ -139,7 +139,7 @@ pub(super) struct Settings {
     cgroups: Vec<CgroupPath>,
     sidecars: Vec<CgroupPath>,
     interfaces: Vec<String>,
-    has_allowlist: Option<bool>,
+    pub(super) has_allowlist: Option<bool>,
     pub(super) allowlist: Allowlist,
     pub(super) team: Option<Name>,
     pub(super) is_metered: Option<bool>,

@@ -36,8 +36,15 @@ pub(super) fn read_containers(field: &Field) -> Read<Vec<String>> {
 }
 
 impl Policy {
+    /// Makes `agent` the stricter of the two in every key. Returns the keys in which they differed.
+    pub(crate) fn merge(&self, name: &Name, agent: &mut Agent, other: &Agent) -> Vec<String> {
+        let both_ways =
+            [self.tighten(name, &mut other.clone(), agent), self.tighten(name, agent, other)];
+        both_ways.into_iter().flat_map(|keys| keys.unwrap_or_else(|fault| vec![fault])).collect()
+    }
+
     /// Makes `agent` at least as strict as `bound` in every key. Returns the keys that it changed.
-    pub(crate) fn tighten(
+    pub(super) fn tighten(
         &self,
         name: &Name,
         agent: &mut Agent,
@@ -60,7 +67,8 @@ impl Policy {
         // A low price would stretch a dollar limit that the label did not set.
         let prices = |of: &Agent| [of.price().input(of.cache_share), of.price().output];
         let is_cheaper = prices(agent).iter().zip(prices(bound)).any(|(&own, other)| own < other);
-        let keeps_price = !is_cheaper || !self.counts_dollars(name, bound);
+        let in_its_team = || Agent { team: strict.team.clone(), ..bound.clone() };
+        let keeps_price = !is_cheaper || !self.counts_dollars(name, &in_its_team());
         if !keeps_price {
             (strict.model_price, strict.cache_share) = (bound.model_price, bound.cache_share);
         }

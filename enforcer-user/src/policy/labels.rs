@@ -8,10 +8,12 @@ use serde::{Deserialize, Serialize};
 use super::agent::{self, Settings};
 use super::ceiling::read_containers;
 use super::field::Field;
+use super::namespace::Namespace;
 use super::tree::Node;
 use super::{Agent, LimitKey, Limits, Name, Policy, nearest};
 
 const AGENT: &str = "agent";
+const UNNAMED: &str = "unnamed";
 const ESTIMATE: [&str; 2] = ["model", "cache-share"];
 /// These keep one container from filling the maps or the daemon's memory.
 const MOST_LABELS: usize = 64;
@@ -111,32 +113,47 @@ struct Wishes<'a> {
 }
 
 impl Policy {
-    /// A fault never frees a container: at worst it is `unclassified`, under the default limits.
     pub(crate) fn rule_on(&self, labelling: &Labelling) -> Ruling {
-        let ruled = labelling.name().and_then(|name| self.rule_on_agent(name, labelling));
+        let layers = [&labelling.inherited, &labelling.own];
+        let ruled = labelling.name().and_then(|name| self.rule_on_agent(name, &layers, Vec::new()));
         ruled.unwrap_or_else(|fault| {
-            let shared = Name::unclassified();
-            let own = labelling.within_namespace(&shared).ok();
-            let own = own.and_then(|name| Some((self.agent_with(&name, []).ok()?, name)));
-            let (agent, name) = own.unwrap_or_else(|| (self.agents[&shared].clone(), shared));
-            let fault =
-                format!("enforcer/agent: {fault}; it is under the default limits, as `{name}`");
-            Ruling { name, agent, sidecars: Vec::new(), faults: vec![fault] }
+            self.rule_unnamed(labelling, &format!("enforcer/agent: {fault}"))
         })
     }
 
-    fn rule_on_agent(&self, name: Name, labelling: &Labelling) -> Result<Ruling, String> {
-        let mut wishes = Wishes::default();
-        for labels in [&labelling.inherited, &labelling.own] {
-            self.read_labels(&name, labels, &mut wishes);
-        }
+    /// For a container that cannot have its own name. It shares one with others like it, so its own
+    /// labels do not count.
+    pub(crate) fn rule_unnamed(&self, labelling: &Labelling, why: &str) -> Ruling {
+        let name = Name::new(UNNAMED).and_then(|name| labelling.within_namespace(&name));
+        let ruled = name.and_then(|name| {
+            let fault = format!("{why}, so it counts as `{name}`");
+            self.rule_on_agent(name, &[&labelling.inherited], vec![fault])
+        });
+        ruled.unwrap_or_else(|_| self.rule_unclassified(why))
+    }
+
+    /// The last resort, which needs no room.
+    pub(crate) fn rule_unclassified(&self, why: &str) -> Ruling {
+        let name = Name::unclassified();
+        let faults = vec![format!("{why}, so it counts as `{name}`; the default limits apply")];
+        Ruling { agent: self.agents[&name].clone(), name, sidecars: Vec::new(), faults }
+    }
+
+    fn rule_on_agent(
+        &self,
+        name: Name,
+        layers: &[&Labels],
+        faults: Vec<String>,
+    ) -> Result<Ruling, String> {
+        let mut wishes = Wishes { faults, ..Wishes::default() };
+        layers.iter().for_each(|labels| self.read_labels(&name, labels, &mut wishes));
         let Wishes { settings, mut sidecars, keys, faults } = wishes;
         let entry = self.written.get(&name).cloned().unwrap_or_default();
         // With one bad label the others can still tighten, but none can loosen.
         let ceilings =
             [&self.ceiling].into_iter().chain(self.namespace_of(&name).map(|n| &n.ceiling));
         let (mut loosest, mut allowed) = (Settings::default(), Vec::new());
-        for ceiling in ceilings.clone() {
+        for ceiling in ceilings {
             loosest = loosest.overlay(&ceiling.settings);
             allowed.extend(ceiling.sidecars.iter().filter(|_| faults.is_empty()));
         }
@@ -144,8 +161,11 @@ impl Policy {
         if !faults.is_empty() {
             self.tighten(&name, &mut bound, &self.settle(&name, &entry)?)?;
         }
-        let mut agent = self.settle(&name, &entry.overlay(&settings))?;
+        let mut agent = self.settle(&name, &entry.clone().overlay(&settings))?;
         let mut held = self.tighten(&name, &mut agent, &bound)?;
+        held.extend(agent.limits.keep_shapes(&entry.limits));
+        held.sort();
+        held.dedup();
         let is_asked = |key: &String| match key.as_str() {
             "estimate" => ESTIMATE.iter().chain(&["estimate"]).any(|key| keys.contains(key)),
             key => keys.contains(key) || (Limits::is_key(key) && keys.contains("limits")),
@@ -209,11 +229,15 @@ impl Policy {
 
     fn check_wishes(&self, name: &Name, wishes: &Settings) -> Result<(), String> {
         let has_team = |settings: &Settings| wishes.team.is_some() && settings.team == wishes.team;
-        let is_own = self.namespace_of(name).is_some_and(|own| has_team(&own.defaults))
-            || self.written.get(name).is_some_and(has_team);
+        let grants = |it: &Namespace| has_team(&it.defaults) || has_team(&it.ceiling.settings);
+        let mut members = self.written.iter().filter(|(_, entry)| has_team(entry));
+        let is_own = self.namespace_of(name).is_some_and(grants)
+            || members.clone().any(|(member, _)| member.namespace() == name.namespace());
+        let is_anothers =
+            self.namespaces.values().any(grants) || members.any(|(it, _)| it.namespace().is_some());
         let windows =
             wishes.limits.iter().filter(|&(key, quota)| quota.shape(key) == Shape::Window);
-        if !is_own && self.namespaces.values().any(|other| has_team(&other.defaults)) {
+        if is_anothers && !is_own {
             Err("that team is another namespace's".into())
         } else if windows.count() > MOST_WINDOWS {
             Err(format!("labels can set at most {MOST_WINDOWS} sliding or fixed windows"))

@@ -178,6 +178,20 @@ impl Limits {
         changed
     }
 
+    /// A change between a bucket and a window would start a limit afresh. Returns the keys that tried.
+    pub(super) fn keep_shapes(&mut self, written: &Self) -> Vec<String> {
+        let mut changed = Vec::new();
+        for (key, written) in written.iter() {
+            if let Some(Some(own)) = self.quotas.get_mut(&key)
+                && own.shape(key) != written.shape(key)
+            {
+                *own = Quota { rate: own.rate, burst: written.burst.min(own.rate), ..written };
+                changed.push(key.to_string());
+            }
+        }
+        changed
+    }
+
     pub(super) fn set_default(&mut self, key: LimitKey, quota: Quota) {
         self.quotas.entry(key).or_insert(Some(quota));
     }

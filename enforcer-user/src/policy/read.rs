@@ -151,7 +151,12 @@ impl Policy {
         }
 
         // Nobody has told a stranger to trust the CA, so it is never metered.
-        policy.written.entry(Name::unclassified()).or_default().is_metered = Some(false);
+        let strangers = policy.written.entry(Name::unclassified()).or_default();
+        strangers.is_metered = Some(false);
+        // Every new container and service is one at first, and must not lose its network with the daemon.
+        if !policy.discovery.is_empty() {
+            strangers.has_allowlist.get_or_insert(false);
+        }
         let unclassified = policy.agent_with(&Name::unclassified(), [])?;
         policy.agents.insert(Name::unclassified(), unclassified);
         let providers = policy.destinations().enumerate();

@@ -48,7 +48,7 @@ pub(super) async fn answer(
     in_call: InCall,
 ) -> Reply {
     let view = session.shared.view();
-    let Some(payer) = Payer::of(&session.shared, &view, session.agent, session.provider) else {
+    let Some(payer) = Payer::of(&session, &view) else {
         return outdated();
     };
     let (head, body) = request.into_parts();

@@ -33,7 +33,7 @@ pub(super) async fn answer(
     in_call: InCall,
 ) -> Reply {
     let view = session.shared.view();
-    let Some(terms) = view.agents.get(&session.agent) else {
+    let Some(terms) = view.terms_of(session.agent, &session.tenancy) else {
         return outdated();
     };
     let (head, body) = request.into_parts();

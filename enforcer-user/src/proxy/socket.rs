@@ -193,8 +193,7 @@ impl Relay<'_> {
     }
 
     fn payer<'a>(&'a self, view: &'a View) -> Result<Payer<'a>> {
-        let Session { shared, agent, provider, .. } = self.session;
-        Payer::of(shared, view, *agent, *provider).context("the agent is not metered any more")
+        Payer::of(self.session, view).context("the agent is not metered any more")
     }
 }
 

@@ -7,6 +7,7 @@ use enforcer_common::{AccountId, Nanos};
 use http::StatusCode;
 
 use super::Shared;
+use super::session::Session;
 use super::teller::Admitted;
 use super::turns::Open;
 use super::view::{Seller, Terms, View};
@@ -39,19 +40,10 @@ pub(super) struct Want {
 
 impl<'a> Payer<'a> {
     /// `None` once a reload has removed either, or has stopped metering the agent.
-    pub(super) fn of(
-        shared: &'a Arc<Shared>,
-        view: &'a View,
-        agent: AccountId,
-        provider: AccountId,
-    ) -> Option<Self> {
-        Some(Self {
-            shared,
-            view,
-            agent,
-            terms: view.agents.get(&agent)?,
-            seller: view.provider(provider)?,
-        })
+    pub(super) fn of(session: &'a Session, view: &'a View) -> Option<Self> {
+        let &Session { ref shared, ref tenancy, agent, provider, .. } = session;
+        let (terms, seller) = view.terms_of(agent, tenancy).zip(view.provider(provider))?;
+        Some(Self { shared, view, agent, terms, seller })
     }
 
     /// Waits for the call's turn, for up to the agent's `max-wait`.

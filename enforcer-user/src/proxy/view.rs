@@ -108,6 +108,21 @@ pub(super) struct Tenancy {
     pub(super) ended: Notify,
 }
 
+type Shares = BTreeMap<Scope, (Arc<Room>, Arc<Semaphore>)>;
+
+impl Tenancy {
+    fn of(agent: &Name, shares: &mut Shares) -> Arc<Self> {
+        let fresh = || (Room::for_an_agent().into(), Semaphore::new(*MOST_CONNECTIONS).into());
+        let (room, connections) = shares.entry(tenant(agent)).or_insert_with(fresh).clone();
+        Arc::new(Self { room, connections, turn: Semaphore::new(1), ended: Notify::new() })
+    }
+}
+
+/// A namespace's agents have one share between them, since it can make up any number.
+fn tenant(agent: &Name) -> Scope {
+    agent.namespace().map_or_else(|| Scope::agent(agent), |it| Scope::new(Kind::Namespace, &it))
+}
+
 pub(super) struct Seller {
     pub(super) id: AccountId,
     pub(super) name: Name,
@@ -128,13 +143,8 @@ impl View {
         authority: Option<Arc<Authority>>,
     ) -> Result<Self> {
         let id = |scope| directory.find(&scope).unwrap_or_default();
+        let mut shares = Shares::new();
         let terms = |(name, agent): (&Name, &Agent)| {
-            let tenancy = Tenancy {
-                room: Arc::new(Room::for_an_agent()),
-                connections: Arc::new(Semaphore::new(*MOST_CONNECTIONS)),
-                turn: Semaphore::new(1),
-                ended: Notify::new(),
-            };
             let purse = |tool| (id(Scope::new(Kind::Tool, tool)), id(Scope::purse(name, tool)));
             let terms = Terms {
                 purses: policy.tools.keys().map(purse).collect(),
@@ -142,7 +152,7 @@ impl View {
                 agent: agent.clone(),
                 above: Scope::above(name, agent.team.as_ref())
                     .map(|it| it.map(id).unwrap_or_default()),
-                tenancy: Arc::new(tenancy),
+                tenancy: Tenancy::of(name, &mut shares),
             };
             (id(Scope::agent(name)), terms)
         };
@@ -168,11 +178,21 @@ impl View {
     }
 
     pub(super) fn carry_on_from(&mut self, old: &Self) {
+        let share = |Terms { name, tenancy, .. }: &Terms| {
+            (tenant(name), (Arc::clone(&tenancy.room), Arc::clone(&tenancy.connections)))
+        };
+        let mut shares = old.agents.values().map(share).collect();
         for (id, terms) in &mut self.agents {
-            if let Some(before) = old.agents.get(id) {
-                terms.tenancy = Arc::clone(&before.tenancy);
-            }
+            terms.tenancy = match old.agents.get(id).filter(|before| before.name == terms.name) {
+                Some(before) => Arc::clone(&before.tenancy),
+                None => Tenancy::of(&terms.name, &mut shares),
+            };
         }
+    }
+
+    /// `None` once that agent is no longer metered. Its id may be another's by then.
+    pub(super) fn terms_of(&self, agent: AccountId, tenancy: &Arc<Tenancy>) -> Option<&Terms> {
+        self.agents.get(&agent).filter(|terms| Arc::ptr_eq(&terms.tenancy, tenancy))
     }
 
     pub(super) fn provider(&self, id: AccountId) -> Option<&Seller> {

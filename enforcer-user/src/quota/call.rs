@@ -84,7 +84,7 @@ impl Bound {
 pub(crate) struct Call {
     pub(crate) agent: AccountId,
     pub(crate) provider: AccountId,
-    /// Every scope that the call is under way in: those two, the team, the namespace and the org.
+    /// Every scope that the call is under way in: the agent, team, namespace, org and provider.
     pub(crate) scopes: [AccountId; 5],
     /// It is the first on its connection.
     pub(crate) connection: bool,
@@ -93,6 +93,14 @@ pub(crate) struct Call {
     pub(crate) likely_input: u64,
     pub(crate) bound: Bound,
     pub(crate) max_wait: Nanos,
+}
+
+impl Call {
+    /// Whose share of the queue it takes: its namespace's, or else its agent's.
+    pub(super) fn tenant(&self) -> AccountId {
+        let [agent, _, namespace, ..] = self.scopes;
+        if namespace == AccountId::NONE { agent } else { namespace }
+    }
 }
 
 /// The input includes both kinds of cached tokens, and the output includes reasoning.

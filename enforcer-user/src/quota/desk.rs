@@ -222,7 +222,7 @@ impl Desk {
         };
 
         let can_wait = now < deadline && now + wait <= deadline;
-        let has_room = self.queue.has_room_for(call.agent);
+        let has_room = self.queue.has_room_for(&call);
         let cause = match line {
             _ if can_wait && !has_room => Cause::QueueFull,
             Cause::Limit(id)

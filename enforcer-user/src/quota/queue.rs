@@ -28,29 +28,29 @@ pub(super) struct Queue {
     waiters: HashMap<Ticket, Waiter>,
     lines: HashMap<Cause, BTreeSet<Ticket>>,
     deadlines: BTreeSet<(Nanos, Ticket)>,
-    per_agent: BTreeMap<AccountId, usize>,
+    per_tenant: BTreeMap<AccountId, usize>,
 }
 
 impl Queue {
-    pub(super) fn has_room_for(&self, agent: AccountId) -> bool {
-        self.waiters.len() < MOST_IN_ALL && self.length_for(agent) < MOST_FOR_AN_AGENT
+    pub(super) fn has_room_for(&self, call: &Call) -> bool {
+        self.waiters.len() < MOST_IN_ALL && self.length_for(call.tenant()) < MOST_FOR_AN_AGENT
     }
 
-    fn length_for(&self, agent: AccountId) -> usize {
-        self.per_agent.get(&agent).copied().unwrap_or(0)
+    fn length_for(&self, tenant: AccountId) -> usize {
+        self.per_tenant.get(&tenant).copied().unwrap_or(0)
     }
 
     pub(super) fn join(&mut self, ticket: Ticket, waiter: Waiter) {
         self.lines.entry(waiter.line).or_default().insert(ticket);
         self.deadlines.insert((waiter.deadline, ticket));
-        *self.per_agent.entry(waiter.call.agent).or_default() += 1;
+        *self.per_tenant.entry(waiter.call.tenant()).or_default() += 1;
         self.waiters.insert(ticket, waiter);
     }
 
     pub(super) fn leave(&mut self, ticket: Ticket) -> Option<Waiter> {
         let waiter = self.waiters.remove(&ticket)?;
         self.deadlines.remove(&(waiter.deadline, ticket));
-        self.per_agent.entry(waiter.call.agent).and_modify(|length| *length -= 1);
+        self.per_tenant.entry(waiter.call.tenant()).and_modify(|length| *length -= 1);
         if self.lines.get_mut(&waiter.line).is_some_and(|l| l.remove(&ticket) && l.is_empty()) {
             self.lines.remove(&waiter.line);
         }

@@ -160,6 +160,15 @@ fn a_container_under_another_parent_is_found_and_the_gap_is_named() -> Result<()
     let docker = Docker::start(&sandbox)?;
     let _daemon = sandbox.enforce(&[], POLICY)?;
     let labels = "--cgroup-parent /agents -l enforcer/requests-per-hour=1 -l enforcer/agent";
+    assert_eq!(
+        of_six(
+            &sandbox,
+            &docker,
+            "nested",
+            &format!("{}=nested", labels.replace(" /", " /docker/"))
+        )?,
+        1
+    );
     let mut a = Stepper::start(client(&docker, "a", &format!("{labels}=a")))?;
     wait_for_status(&sandbox, true, "containers in /agents are limited only a moment after")?;
     assert!(a.call()? == OK && a.call()? != OK);

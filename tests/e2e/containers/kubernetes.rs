@@ -174,6 +174,103 @@ fn the_cluster_hears_of_bad_labels_and_of_the_ca_and_only_an_uninstall_detaches(
 
 #[test]
 #[ignore = "needs root"]
+fn relabelling_reaches_open_connections_and_crowds_out_no_other_namespace() -> Result<()> {
+    let sandbox = Sandbox::for_containers()?;
+    let node = Node::new(&sandbox, json!({"one": {}, "two": {}}))?;
+    let _daemon = node.enforce("upstream-ca-file: ca.pem")?;
+    let label = |pod: &str, name: &str, more: &str| {
+        node.cluster
+            .kubectl(&format!("-n one label pod {pod} --overwrite enforcer/agent={name} {more}"))?;
+        wait_for_log(&sandbox, &format!("pod one/{pod} is agent one/{name}"))
+    };
+    let pod = node.run("one", "free", json!({}))?;
+    let mut kept =
+        Stepper::start(python(&sandbox, &pod, "plain.py", &format!("kept --address {PROVIDER}")))?;
+    assert_eq!(kept.call()?, OK);
+    label("free", "late", "enforcer/requests-per-hour=2")?;
+    assert_eq!([kept.call()?, kept.call()?, kept.call()?], [OK, OK, ABORTED]);
+    assert_eq!(sandbox.provider.tally("kept").connections, 1);
+
+    // The id of a name that has left goes to the next agent, and its idle connection must not follow.
+    let metered = |name| json!({"enforcer/agent": name, "enforcer/mode": "metered"});
+    let pod = node.run("one", "metered", metered("old"))?;
+    let mut idle =
+        Stepper::start(python(&sandbox, &pod, "plain.py", &format!("idle --address {PROVIDER}")))?;
+    assert_eq!(idle.call()?, OK);
+    label("metered", "new", "")?;
+    wait_for("its id to be free", || {
+        (sandbox.stats("one/old").ok()?["in_kernel"] == false).then_some(())
+    })?;
+    node.run("two", "heir", metered("heir"))?;
+    wait_for_log(&sandbox, "is agent two/heir")?;
+    (0..2).try_for_each(|_| idle.call().map(drop))?;
+    let admitted = ["one/new", "two/heir"]
+        .map(|name| sandbox.stats(name).unwrap()["requests"]["admitted"].take());
+    assert_eq!((admitted, sandbox.provider.tally("idle").requests), ([1.into(), 0.into()], 2));
+
+    let windows = |name: &str| {
+        let mut all = json!({"enforcer/agent": name});
+        for (key, rate) in
+            [("connections-per-hour", 3), ("tokens-per-hour", 99_999), ("bytes-per-hour", 999_999)]
+        {
+            all[format!("enforcer/{key}")] =
+                format!("{{rate: {rate}, algorithm: sliding-window}}").into();
+        }
+        json!({"annotations": all})
+    };
+    let pods = (0..175)
+        .map(|number| format!("p{number}"))
+        .map(|name| Cluster::pod_of("one", &name, windows(&name)));
+    let uids = node.cluster.create(json!({"kind": "List", "items": pods.collect::<Vec<_>>()}))?;
+    uids.lines().try_for_each(|uid| node.start(uid, LAYOUTS[1]).map(drop))?;
+    wait_for_status(&sandbox, true, "there is no room on this host for agent one/p")?;
+    assert_contains(
+        &status(&sandbox)?.1,
+        "so it counts as `one/unnamed`; the default limits apply",
+    );
+    assert_eq!(
+        node.of_six(&node.start(&node.cluster.pod("two", "p", windows("p"))?, LAYOUTS[1])?)?,
+        3
+    );
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_gvisor_pod_gets_the_guard_and_an_unknown_daemon_is_not_fenced() -> Result<()> {
+    let sandbox = Sandbox::for_containers()?;
+    let node = Node::new(&sandbox, json!({"one": {}}))?;
+    sandbox.shell(
+        "echo '{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: gvisor}, handler: runsc}' |
+         sed '1i---' | kubectl --token=admin create -f -",
+    )?;
+    drop(
+        node.enforce("defaults: {egress: allowlist}\nagents: {unclassified: {egress: allowlist}}")?,
+    );
+    let own = node.start("0c3a7b52-9f1e-4d6a-8b20-5e7c1d9f3a44", LAYOUTS[1])?;
+    let script = format!(
+        "echo $$ > /sys/fs/cgroup/{own}/cgroup.procs; exec \"$0\" daemon --policy policy.yaml --node {NODE}"
+    );
+    let _daemon = sandbox
+        .spawn(sandbox.tool("sh").args(["-c", &script]).arg(&sandbox.program), "daemon.log")?;
+    wait_for_status(&sandbox, true, "Enforcing")?;
+
+    let mut pod = Cluster::pod_of(
+        "one",
+        "p",
+        json!({"labels": {"enforcer/agent": "a", "enforcer/requests-per-hour": "3"}}),
+    );
+    pod["spec"]["runtimeClassName"] = "gvisor".into();
+    let guest = Guest::new(&sandbox, &node.start(&node.cluster.create(pod)?, LAYOUTS[1])?, 1)?;
+    wait_for_log(&sandbox, "the guard is on host1, for agent one/a")?;
+    let calls = "for _ in 1 2 3 4 5 6; do curl -sk -H 'authorization: pod' --json {} https://api.openai.com/v1/chat/completions; done; true";
+    run(&mut crate::guard::in_gvisor(&sandbox, &guest, calls)?)?;
+    assert_eq!(sandbox.provider.tally("pod").requests, 3);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_thousand_agents_come_and_go_and_leave_nothing() -> Result<()> {
     let sandbox = Sandbox::for_containers()?;
     let node = Node::new(&sandbox, json!({"one": {}}))?;

@@ -309,8 +309,7 @@ impl Daemon {
             self.resolve_what_is_new(now);
         }
         let engine = &self.engine;
-        self.correspondents
-            .report(engine, || engine.status(None, now).is_ok_and(|it| it.enforcing));
+        self.correspondents.report(engine, || engine.status(None, now).is_ok_and(|it| it.ready));
     }
 
     fn resolve_what_is_new(&mut self, now: Now) {

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use nix::unistd::Pid;
+
 use super::layouts::{self, WorkloadId};
 use super::{Registry, Workload};
 use crate::kernel::Cgroups;
@@ -28,6 +30,7 @@ pub(crate) struct Census {
 struct Walk<'a> {
     cgroups: &'a Cgroups,
     known: BTreeMap<&'a WorkloadId, &'a Workload>,
+    written: &'a [CgroupPath],
     taken: &'a BTreeSet<&'a CgroupPath>,
     found: BTreeMap<CgroupPath, &'a Workload>,
     census: Census,
@@ -42,10 +45,10 @@ impl Census {
         taken: &BTreeSet<&CgroupPath>,
     ) -> Self {
         let (known, found, census) = (registry.by_id(), BTreeMap::new(), Self::default());
-        let mut walk = Walk { cgroups, known, taken, found, census };
+        let mut walk = Walk { cgroups, known, written, taken, found, census };
         for listing in registry.listings() {
             let is_docker = matches!(listing.runtime, Runtime::Docker(_));
-            listing.usual_roots.iter().for_each(|root| walk.usual_root(root, written, is_docker));
+            listing.usual_roots.iter().for_each(|root| walk.usual_root(root, is_docker));
         }
         let is_usual = |root| registry.listings().iter().any(|it| it.usual_roots.contains(root));
         for root in written.iter().filter(|root| !registry.listings().is_empty() && !is_usual(root))
@@ -60,7 +63,19 @@ impl Census {
                 walk.look_at_home(workload, listing.is_followed());
             }
         }
+        // Nobody may have told of the daemon's own container yet, and it has to reach those who would.
+        let own = Cgroups::home_of(Pid::this()).ok().and_then(|path| CgroupPath::new(&path).ok());
+        let own = own.filter(|own| {
+            let is_root =
+                |path: CgroupPath| walk.census.roots.contains(&path) || written.contains(&path);
+            let is_leaf = cgroups.children(own).is_empty();
+            !registry.listings().is_empty()
+                && own.ancestors().any(is_root)
+                && is_leaf
+                && !walk.is_taken(own)
+        });
         let Walk { found, mut census, .. } = walk;
+        census.bystanders.extend(own);
         for (path, workload) in found {
             if workload.labelling.is_agent() {
                 census.labelled.insert(path, workload.clone());
@@ -95,7 +110,8 @@ impl Census {
 
 impl Walk<'_> {
     /// Where the policy has roots of its own, a usual one counts only once a container is seen in it.
-    fn usual_root(&mut self, root: &CgroupPath, written: &[CgroupPath], is_docker: bool) {
+    fn usual_root(&mut self, root: &CgroupPath, is_docker: bool) {
+        let written = self.written;
         // Docker makes it with the first container, which would then start ahead of the hooks.
         if written.is_empty() && is_docker && self.cgroups.id(root).is_none() {
             let _ = self.cgroups.create(root);
@@ -110,7 +126,7 @@ impl Walk<'_> {
         }
     }
 
-    /// In a runtime's own root, what is no container is a bystander. In the policy's it is unclassified.
+    /// In a runtime's own root, a service is a bystander. In the policy's it is unclassified.
     fn descend(&mut self, folder: &CgroupPath, is_usual: bool, depth: usize) {
         if depth == 0 || self.is_taken(folder) || !self.census.groupings.insert(folder.clone()) {
             return;
@@ -120,7 +136,11 @@ impl Walk<'_> {
             let Some(path) = path.filter(|path| !self.taken.contains(path)) else { continue };
             if let Some(&workload) = id.as_ref().and_then(|id| self.known.get(id)) {
                 self.found.insert(path, workload);
-            } else if is_usual && id.is_none() && !layouts::is_grouping(&name) {
+            } else if is_usual
+                && id.is_none()
+                && layouts::is_unit(&name)
+                && !self.written.iter().any(|root| path.holds(root.as_str()))
+            {
                 self.census.bystanders.insert(path);
             } else {
                 self.descend(&path, is_usual, depth - 1);

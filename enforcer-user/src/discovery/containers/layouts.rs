@@ -30,9 +30,10 @@ impl WorkloadId {
     }
 }
 
-/// Whether a cgroup of this name in a runtime's own root is there to hold containers.
-pub(super) fn is_grouping(name: &str) -> bool {
-    name.ends_with(".slice") || matches!(name, "burstable" | "besteffort")
+/// Whether systemd has made it for processes of its own, and not to hold containers.
+pub(super) fn is_unit(name: &str) -> bool {
+    let kind = name.rsplit_once('.').map(|(_, kind)| kind);
+    matches!(kind, Some("service" | "scope" | "socket" | "mount" | "swap"))
 }
 
 pub(super) fn root_of_engine(is_podman: bool, is_systemd: bool) -> &'static str {

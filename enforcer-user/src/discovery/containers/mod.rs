@@ -10,7 +10,7 @@ mod kubernetes;
 mod layouts;
 mod registry;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tokio::sync::mpsc::Sender;
@@ -21,6 +21,7 @@ pub(crate) use registry::{News, Registry, Workload};
 use crate::policy::Runtime;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const SOUND_WATCH: Duration = Duration::from_secs(10);
 
 /// Where the news of one runtime goes.
 struct Wire {
@@ -41,18 +42,20 @@ pub(crate) async fn follow(runtime: Runtime, node: String, sender: Sender<(Runti
     let mut wire = Wire { runtime: runtime.clone(), sender, has_listed: false };
     let mut pause = FIRST_PAUSE;
     loop {
+        let began = Instant::now();
         // An API server that comes back is asked by every node at once.
         let (Err(error), longest) = match &runtime {
             Runtime::Docker(socket) => (docker::follow(socket, &mut wire).await, 1),
             Runtime::Kubernetes => (kubernetes::follow(&node, &mut wire).await, 8),
         };
-        // A watch ends now and then. Only a failure to list again is worth telling.
-        if std::mem::take(&mut wire.has_listed) {
+        // A watch ends now and then. That is worth telling only if it does so at once.
+        if std::mem::take(&mut wire.has_listed) && began.elapsed() > SOUND_WATCH {
             pause = FIRST_PAUSE;
         } else if wire.send(News::Lost(crate::text::cause(&error))).await.is_err() {
             return;
         }
-        tokio::time::sleep(pause).await;
+        let jitter = f64::from(jiff::Timestamp::now().subsec_microsecond() % 1000) / 1000.0;
+        tokio::time::sleep(pause.mul_f64(1.0 + jitter)).await;
         pause = (pause * 2).min(Duration::from_secs(longest));
     }
 }

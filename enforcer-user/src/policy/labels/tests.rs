@@ -8,11 +8,12 @@ use super::*;
 const TEXT: &str = "
 defaults: {limits: {requests-per-hour: 10}}
 ceiling: {limits: {requests-per-hour: 100}, sidecar: istio-proxy}
-teams: {open: {}, red: {}}
+teams: {open: {}, red: {}, green: {}}
 namespaces:
   red: {defaults: {team: red, mode: metered, egress: allowlist, allow: '*.example.com'}}
   trial: {ceiling: {dry-run: true, limits: {requests-per-hour: unlimited}}}
 agents:
+  green/nightly: {team: green}
   fixed: {limits: {requests-per-hour: 5}}
 ";
 
@@ -77,7 +78,10 @@ fn every_key_of_an_agent_but_its_place_is_a_label() {
         "{ruling:?}"
     );
     let untried = agent::KEYS.iter().filter(|key| !all.contains(&format!(";{key}")));
-    assert_eq!(untried.copied().collect::<BTreeSet<_>>(), ["cgroup", "interface", "limits"].into());
+    assert_eq!(
+        untried.copied().collect::<BTreeSet<_>>(),
+        ["cgroup", "estimate", "interface", "limits"].into()
+    );
 }
 
 #[test]
@@ -136,6 +140,7 @@ fn a_bad_label_is_named_and_lets_no_other_loosen() {
         ("mode={", "not valid YAML"),
         ("cgroup=/kubepods", "only the policy"),
         ("team=red", "another namespace's"),
+        ("team=green", "another namespace's"),
         ("team=nobody", "nobody"),
         ("mode=kernel;mode=metered", "set twice"),
         ("\x1b[2J=1", "\\u{1b}"),
@@ -153,15 +158,36 @@ fn a_name_stays_within_its_namespace() {
     for (namespace, own, name) in [
         ("blue", "agent=a", "blue/a"),
         ("blue", "agent=fixed", "blue/fixed"),
-        ("blue", "agent=red/a", "blue/unclassified"),
-        ("blue", "mode=kernel", "blue/unclassified"),
-        ("", "agent=red/a", "unclassified"),
-        ("", "agent=", "unclassified"),
+        ("blue", "agent=red/a", "blue/unnamed"),
+        ("blue", "mode=kernel", "blue/unnamed"),
+        ("", "agent=red/a", "unnamed"),
+        ("", "agent=unclassified", "unnamed"),
     ] {
         let ruling = rule(namespace, own);
         assert_eq!((ruling.name.as_str(), hourly(&ruling)), (name, Some((10, 10))));
-        assert_eq!(ruling.faults.is_empty(), !name.ends_with("unclassified"));
+        assert_eq!(ruling.faults.is_empty(), !name.ends_with("unnamed"));
     }
+}
+
+#[test]
+fn a_bad_name_is_under_the_ceiling_and_only_a_stranger_keeps_open_egress() {
+    let text = "discovery: {docker: true}\ndefaults: {mode: metered, egress: allowlist}\nceiling: {limits: {tokens-per-day: 9}}";
+    let policy = Policy::parse(text).unwrap();
+    let rule =
+        |text| policy.rule_on(&Labelling { own: labels(text), ..Labelling::default() }).agent;
+    assert_eq!(rule("enforcer/agent=unclassified"), rule("enforcer/agent=a"));
+    assert!(
+        rule("enforcer/agent=").allowlist.is_some()
+            && policy.agents[&Name::unclassified()].allowlist.is_none()
+    );
+}
+
+#[test]
+fn another_algorithm_does_not_restart_a_limit_that_the_policy_gives_a_name() {
+    let window = "requests-per-hour.rate=4;requests-per-hour.algorithm=sliding-window";
+    let [fixed, free] = ["fixed", "a"].map(|name| rule("", &format!("agent={name};{window}")));
+    assert_eq!(fixed.agent.limits, rule("", "agent=fixed;requests-per-hour=4").agent.limits);
+    assert_eq!([fixed.faults.len(), free.faults.len()], [1, 0]);
 }
 
 #[test]

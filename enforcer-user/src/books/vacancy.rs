@@ -1,0 +1,55 @@
+//! What labelled agents may still take of the maps. Labels alone must never fill them.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+
+use super::Accounts;
+use crate::kernel::{Directory, Places};
+use crate::policy::{Agent, Kind, Name, Policy};
+
+/// So that the policy can still grow.
+const RESERVE: Places = Places::ALL.divided_by(8);
+const FOR_A_NAMESPACE: Places = Places::ALL.divided_by(4);
+
+pub(crate) struct Vacancy<'a> {
+    accounts: &'a Accounts,
+    free: Places,
+    /// What each namespace's agents have, with those that have left and are not freed yet.
+    taken: BTreeMap<Name, Places>,
+}
+
+impl Accounts {
+    pub(crate) fn vacancy(&self) -> Result<Vacancy<'_>> {
+        let mut taken = BTreeMap::<_, Places>::new();
+        for (scope, &id) in self.directory.accounts() {
+            let agent = scope.as_purse().map_or_else(|| scope.name.clone(), |(agent, _)| agent);
+            if let Some(namespace) = agent.namespace() {
+                let places = taken.entry(namespace).or_default();
+                *places = places.plus(Directory::places_of(&self.records, id)?);
+            }
+        }
+        Ok(Vacancy { accounts: self, free: self.directory.free().less(RESERVE), taken })
+    }
+}
+
+impl Vacancy<'_> {
+    /// Sets aside what the agent has not got yet. Returns false if that is not to be had.
+    pub(crate) fn take(&mut self, policy: &Policy, name: &Name, agent: &Agent) -> Result<bool> {
+        let Accounts { directory, records, .. } = self.accounts;
+        let mut need = Places::default();
+        for (scope, limits) in policy.limits_of([(name, agent)].into_iter()) {
+            if matches!(scope.kind, Kind::Agent | Kind::Purse | Kind::Namespace) {
+                need = need.plus(directory.lacks(records, &scope, limits)?);
+            }
+        }
+        let taken = name.namespace().map(|namespace| self.taken.entry(namespace).or_default());
+        let share = taken.as_ref().map_or(Places::ALL, |taken| FOR_A_NAMESPACE.less(**taken));
+        let fits = need.fit_in(self.free) && need.fit_in(share);
+        if fits {
+            self.free = self.free.less(need);
+            taken.into_iter().for_each(|taken| *taken = taken.plus(need));
+        }
+        Ok(fits)
+    }
+}
