@@ -129,7 +129,8 @@ spec:
       # The pods' resolver, so that provider names give the addresses that agents get.
       dnsPolicy: ClusterFirstWithHostNet
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 330
+      # A call that begins late in the drain has the whole drain time too.
+      terminationGracePeriodSeconds: 630
       priorityClassName: system-node-critical
       nodeSelector:
         kubernetes.io/os: linux

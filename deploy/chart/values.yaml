@@ -24,7 +24,7 @@ ca:
   # MutatingAdmissionPolicy: Kubernetes 1.36, or 1.34 with the beta turned on.
   inject: false
 
-# How long a replaced daemon goes on serving its open connections.
+# How long each call may go on at a daemon that has been replaced.
 drainSeconds: 300
 # How many nodes upgrade at a time.
 maxSurge: 1

@@ -26,7 +26,8 @@ spec:
       # The pods' resolver, so that provider names give the addresses that agents get.
       dnsPolicy: ClusterFirstWithHostNet
       enableServiceLinks: false
-      terminationGracePeriodSeconds: {{ add .Values.drainSeconds 30 }}
+      # A call that begins late in the drain has the whole drain time too.
+      terminationGracePeriodSeconds: {{ mul .Values.drainSeconds 2 | add 30 }}
       {{- with .Values.priorityClassName }}
       priorityClassName: {{ . }}
       {{- end }}
