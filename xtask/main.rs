@@ -55,6 +55,12 @@ enum Task {
     Vm {
         #[arg(long, default_value = "6.1", value_parser = ["6.1", "6.12"])]
         kernel: String,
+        /// Test the chart and the image on a Kubernetes node instead
+        #[arg(long, conflicts_with = "only")]
+        kubernetes: bool,
+        /// Test the Debian package under systemd instead
+        #[arg(long, conflicts_with_all = ["only", "kubernetes"])]
+        systemd: bool,
         /// Arguments to the test harness, in place of the smoke tests
         #[arg(allow_hyphen_values = true)]
         only: Vec<String>,
@@ -124,7 +130,9 @@ fn run(task: Task) -> Result<()> {
             root::test(sh, &tests, &only, None)
         }
         Task::Fuzz { seconds } => fuzz::run(sh, seconds),
-        Task::Vm { kernel, only } => vm::run(sh, &kernel, &end_to_end(sh)?, &only),
+        Task::Vm { kernel, kubernetes: true, .. } => vm::host::kubernetes(sh, &kernel),
+        Task::Vm { kernel, systemd: true, .. } => vm::host::systemd(sh, &kernel),
+        Task::Vm { kernel, only, .. } => vm::run(sh, &kernel, &end_to_end(sh)?, &only),
         Task::Ebpf { check } => ebpf::build(sh, check),
         Task::Lint => lint::run(sh),
         Task::Manifest => chart::write_manifest(sh),

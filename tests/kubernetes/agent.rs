@@ -1,0 +1,90 @@
+//! Pods that call the stand-in provider. Each one's name is its API key too.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use crate::host::Host;
+
+pub const CALLS: u64 = 6;
+pub const BODY: &str = r#"{"model": "gpt-4o-mini", "max_tokens": 20, "messages": [{"role": "user", "content": "Go on"}]}"#;
+pub const DONE: &str = "no more calls";
+
+pub struct Agent {
+    pub pod: Value,
+}
+
+impl Agent {
+    /// With no labels. It makes its calls as soon as it starts, each on a new connection.
+    pub fn unlabelled(name: &str) -> Self {
+        let pod = json!({
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": {"name": name},
+            "spec": {
+                "terminationGracePeriodSeconds": 1,
+                "automountServiceAccountToken": false,
+                "containers": [{
+                    "name": "agent",
+                    "image": "agent:test",
+                    "env": [{"name": "OPENAI_API_KEY", "value": name}, {"name": "BODY", "value": BODY}],
+                }],
+            },
+        });
+        Self { pod }.running(&format!(r#"for _ in $(seq {CALLS}); do post "$BODY"; done"#))
+    }
+
+    pub fn new(name: &str) -> Self {
+        Self::unlabelled(name).with("agent", name)
+    }
+
+    pub fn with(mut self, key: &str, value: &str) -> Self {
+        self.pod["metadata"]["labels"][format!("enforcer/{key}")] = value.into();
+        self
+    }
+
+    pub fn running(mut self, script: &str) -> Self {
+        let script = format!("{script}; echo {DONE}; exec sleep 86400");
+        self.container()["command"] = json!(["sh", "-c", script]);
+        self
+    }
+
+    /// The provider's own CA, which a real provider's client has among its roots.
+    pub fn trusting_the_provider(mut self) -> Self {
+        self.pod["spec"]["volumes"] = json!([{"name": "roots", "configMap": {"name": "roots"}}]);
+        self.container()["volumeMounts"] =
+            json!([{"name": "roots", "mountPath": "/etc/ssl/certs"}]);
+        self
+    }
+
+    /// As `deploy/examples/metered-pod.yaml` does it.
+    pub fn trusting_the_enforcer(mut self, host: &Host) -> Result<Self> {
+        let example = "kubectl create --dry-run=server -o json -f deploy/examples/metered-pod.yaml";
+        let example: Value = serde_json::from_str(&host.run(example)?)?;
+        self.pod["spec"]["volumes"] = example["spec"]["volumes"].clone();
+        for key in ["envFrom", "volumeMounts"] {
+            self.container()[key] = example["spec"]["containers"][0][key].clone();
+        }
+        Ok(self)
+    }
+
+    pub fn container(&mut self) -> &mut Value {
+        &mut self.pod["spec"]["containers"][0]
+    }
+}
+
+impl Host {
+    pub fn start(&self, agents: &[Agent]) -> Result<()> {
+        let pods: Vec<_> = agents.iter().map(|agent| &agent.pod).collect();
+        let file =
+            self.file("pods.json", json!({"apiVersion": "v1", "kind": "List", "items": pods}))?;
+        self.run(&format!("kubectl create --validate=false -f {file}")).map(drop)
+    }
+
+    /// How many of a pod's calls the provider has served, once it has made them all.
+    pub fn served(&self, name: &str) -> Result<u64> {
+        self.wait_for_log("default", name, DONE)?;
+        let served = self.internet.provider.tally(name).requests;
+        println!("The provider has served {served} of the calls of {name}.");
+        Ok(served)
+    }
+}

@@ -1,0 +1,90 @@
+//! The Debian package under a real systemd, from install to removal.
+
+#[path = "../kubernetes/host.rs"]
+mod host;
+
+use std::path::Path;
+
+use anyhow::Result;
+use enforcer_tests::venv;
+
+use self::host::{Host, PINS, wait_until};
+
+const INSTALL: &str = r#"dpkg --install "$ENFORCER_TEST_PACKAGE""#;
+const CALL: &str = r#"{"model": "gpt-4o-mini", "max_tokens": 20, "messages": []}"#;
+const STREAM: &str = r#"{"model": "gpt-4o-mini", "stream": true, "max_tokens": 90, "interval_ms": 1000, "messages": []}"#;
+
+#[test]
+#[ignore = "needs a guest: cargo xtask vm --systemd"]
+fn the_package_starts_upgrades_with_no_gap_and_leaves_nothing() -> Result<()> {
+    let host = &Host::connect()?;
+    let outcome = live_and_leave(host);
+    host.show("journalctl --no-pager --output cat --unit enforcer")?;
+    outcome
+}
+
+fn live_and_leave(host: &Host) -> Result<()> {
+    let tally = |key| host.internet.provider.tally(key);
+    let main_pid = || host.run("systemctl show --value --property MainPID enforcer");
+    host.show(INSTALL)?;
+    host.show("systemctl is-active enforcer; systemctl is-enabled enforcer; enforcer status")?;
+
+    let roots = host.internet.path("ca.pem").display().to_string();
+    let policy = format!(
+        "upstream-ca-file: {roots}
+agents:
+  kernel: {{cgroup: /kernel.slice, limits: {{connections-per-hour: 3}}}}
+  metered: {{cgroup: /metered.slice, mode: metered}}"
+    );
+    let policy = host.file("policy.yaml", policy)?;
+    host.run(&format!("systemctl start kernel.slice metered.slice; cp {policy} /etc/enforcer"))?;
+    host.show("systemctl reload enforcer; enforcer status")?;
+    let bundle = host.run("enforcer ca")? + &std::fs::read_to_string(roots)?;
+    let bundle = host.file("bundle.pem", bundle)?;
+    let post = |flags: &str, agent: &str, body: &str| {
+        format!(
+            "systemd-run --quiet {flags} --slice {agent} -E OPENAI_API_KEY={agent} -E SSL_CERT_FILE={bundle} {}/bin/post '{body}'",
+            venv().display()
+        )
+    };
+    let call = |times: u32| -> Result<u64> {
+        let post = post("--scope", "kernel", CALL);
+        print!(
+            "{}",
+            host.run(&format!("for _ in $(seq {times}); do {post} 2>&1 >/dev/null || true; done"))?
+        );
+        Ok(tally("kernel").requests)
+    };
+    assert_eq!(call(6)?, 3);
+
+    println!("== An upgrade cuts no stream, and gives no fresh quota");
+    host.run(&post("--collect", "metered", STREAM))?;
+    wait_until("the stream", || Ok(tally("metered").open_streams == 1))?;
+    let old = main_pid()?;
+    host.show(INSTALL)?;
+    wait_until("the new daemon", || Ok(main_pid()? != old))?;
+    assert_eq!(tally("metered").open_streams, 1, "the stream must outlast the handover");
+    assert_eq!(call(2)?, 3);
+    wait_until("the old daemon to go", || Ok(!Path::new("/proc").join(old.trim()).exists()))?;
+    assert_eq!(tally("metered").output_tokens, 90);
+    assert_eq!(host.run("systemctl show --value --property NRestarts enforcer")?, "0\n");
+    host.show("systemctl is-active enforcer; enforcer stats")?;
+
+    println!("== Limits hold while it is stopped, and it comes back from a crash");
+    host.show("systemctl stop enforcer")?;
+    assert_eq!(host.run("systemctl show --value --property Result enforcer")?, "success\n");
+    assert_eq!(call(2)?, 3);
+    host.show("systemctl start enforcer; systemctl kill --signal KILL enforcer")?;
+    wait_until("a restart", || {
+        Ok(host.run(
+            "enforcer status >/dev/null; systemctl show --value --property NRestarts enforcer",
+        )? == "1\n")
+    })?;
+    assert_eq!(call(2)?, 3);
+
+    println!("== Removing it removes the hooks");
+    host.show("dpkg --remove enforcer")?;
+    assert!(!Path::new(PINS).exists());
+    assert_eq!(call(2)?, 5);
+    Ok(())
+}

@@ -1,0 +1,30 @@
+//! Runs tests in QEMU: on another kernel, or where they need a whole host.
+
+mod guest;
+pub(crate) mod host;
+
+use std::path::Path;
+
+use anyhow::Result;
+use xshell::Shell;
+
+use self::guest::{Guest, Init};
+
+/// Between them these take every hook, every loop and each kind of limit.
+const SMOKE: [&str; 8] = [
+    "ipv4_ipv6_and_mapped",
+    "team_org_and_provider",
+    "a_hello_is_read",
+    "a_listed_address",
+    "pause_ends_a_call",
+    "other_programs_on_the_interface",
+    "run_takes_an_allowlist",
+    "providers_are_metered_over",
+];
+
+/// Runs end-to-end tests. The oldest supported kernel has the strictest verifier.
+pub(crate) fn run(sh: &Shell, series: &str, tests: &Path, only: &[String]) -> Result<()> {
+    let only = if only.is_empty() { SMOKE.join(" ") } else { only.join(" ") };
+    let script = format!("'{}' --include-ignored --color never {only}", tests.display());
+    Guest::unpack(sh, series)?.run(sh, Init::Shell, &script)
+}
