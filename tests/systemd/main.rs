@@ -38,7 +38,9 @@ agents:
     );
     let policy = host.file("policy.yaml", policy)?;
     host.run(&format!("systemctl start kernel.slice metered.slice; cp {policy} /etc/enforcer"))?;
-    host.show("systemctl reload enforcer; enforcer status")?;
+    host.show("systemctl reload enforcer")?;
+    // Under emulation the verifier can keep the daemon busy for longer than `status` waits.
+    wait_until("the policy", || Ok(host.run("enforcer status")?.contains("hooks on 2 cgroups")))?;
     let bundle = host.run("enforcer ca")? + &std::fs::read_to_string(roots)?;
     let bundle = host.file("bundle.pem", bundle)?;
     let post = |flags: &str, agent: &str, body: &str| {
