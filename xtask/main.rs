@@ -38,7 +38,7 @@ enum Task {
     },
     /// Measure what the hooks, metering and an idle daemon cost
     Bench {
-        /// Only `kernel` or `metered` mode
+        /// Only `kernel` or `metered` mode, or `containers`
         #[arg(value_name = "MODE")]
         only: Option<PathBuf>,
     },
@@ -104,6 +104,8 @@ fn run(task: Task) -> Result<()> {
     match task {
         Task::Demo => harness(sh, "dev", &["demo".into()]),
         Task::Bench { only } => {
+            setup::python(sh)?;
+            setup::other_clients(sh)?;
             let path = format!("{}:{}", sh.var("PATH")?, setup::nginx(sh)?.display());
             let _path = sh.push_env("PATH", path);
             harness(sh, "release", &["bench".into()].into_iter().chain(only).collect::<Vec<_>>())

@@ -113,7 +113,7 @@ fn a_replaced_daemon_serves_its_streams_until_the_drain_time_is_up() -> Result<(
     let sandbox = Sandbox::new()?;
     sandbox.make_cgroup("a")?;
     sandbox.write_policy(METERED)?;
-    let first = sandbox.start_daemon()?;
+    let first = sandbox.start_daemon_with(&["--daemonset", "kube-system/enforcer"])?;
     sandbox.trust_enforcer()?;
     let mut a = Caller::new(&sandbox, "a")?;
     let wait_for_streams = |count| {
