@@ -197,6 +197,12 @@ fn uninstall(host: &Host) -> Result<()> {
 }
 
 fn manifest(host: &Host) -> Result<()> {
+    // Metered pods are still running, and the daemon is not ready while it has no CA for them.
+    host.show(
+        "cd /run/cluster; openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes \
+            -subj /CN=enforcer -addext keyUsage=keyCertSign -keyout tls.key -out tls.crt
+         kubectl -n kube-system create secret tls enforcer-ca --cert tls.crt --key tls.key",
+    )?;
     host.show("kubectl apply -f deploy/enforcer.yaml")?;
     host.show(ROLLOUT)?;
     host.start(&[Agent::new("plain").with("connections-per-hour", "3").trusting_the_provider()])?;
