@@ -46,16 +46,19 @@ impl Footprint {
             ("pins", sandbox.shell("find pins")?.lines().count()),
             ("watches", watches.matches("inotify wd:").count()),
         ];
-        let status = fs::read_to_string(format!("{process}/status"))?;
-        let heap = status
-            .lines()
-            .find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next());
         Ok(Self {
             entries: entries.into(),
             descriptors: fs::read_dir(format!("{process}/fd"))?.count(),
-            heap_kb: heap.context("no RssAnon")?.parse()?,
+            heap_kb: heap_kb(daemon)?,
         })
     }
+}
+
+pub fn heap_kb(daemon: &Daemon) -> Result<u64> {
+    let status = fs::read_to_string(format!("/proc/{}/status", daemon.pid()))?;
+    let heap =
+        status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next());
+    Ok(heap.context("no RssAnon")?.parse()?)
 }
 
 /// The kernel's own table of whose each cgroup is.

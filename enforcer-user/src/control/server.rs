@@ -78,7 +78,9 @@ impl Server {
     }
 
     pub(crate) fn answer(&mut self, call: Call, answer: Result<serde_json::Value>) {
-        self.writing.spawn(write(call.stream, answer.map_err(|error| format!("{error:#}"))));
+        // The value is many times the size of its line, so it is not kept for a slow reader.
+        self.writing
+            .spawn(write(call.stream, line_of(answer.map_err(|error| format!("{error:#}")))));
     }
 
     /// Stops listening at once. The result waits for the answers that are still on their way.
@@ -103,16 +105,20 @@ async fn read(mut stream: UnixStream) -> Option<Call> {
     match serde_json::from_str(&line) {
         Ok(request) => Some(Call { request, stream }),
         Err(error) => {
-            write(stream, Err::<(), _>(format!("the daemon cannot read the request: {error}")))
-                .await;
+            let answer = Err::<(), _>(format!("the daemon cannot read the request: {error}"));
+            write(stream, line_of(answer)).await;
             None
         }
     }
 }
 
+fn line_of(answer: Result<impl Serialize, String>) -> Option<String> {
+    serde_json::to_string(&answer).ok().map(|line| line + "\n")
+}
+
 /// A client that has gone away loses nothing but its answer.
-async fn write(mut stream: UnixStream, answer: Result<impl Serialize, String>) {
-    if let Ok(line) = serde_json::to_string(&answer) {
-        let _ = timeout(PATIENCE, stream.write_all((line + "\n").as_bytes())).await;
+async fn write(mut stream: UnixStream, line: Option<String>) {
+    if let Some(line) = line {
+        let _ = timeout(PATIENCE, stream.write_all(line.as_bytes())).await;
     }
 }

@@ -2,7 +2,7 @@
 
 use enforcer_tests::caller::{Ask, Caller};
 use enforcer_tests::cluster::{Cluster, NODE};
-use enforcer_tests::footprint::Footprint;
+use enforcer_tests::footprint::{Footprint, heap_kb};
 use enforcer_tests::sandbox::Daemon;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
@@ -300,7 +300,9 @@ fn a_thousand_agents_come_and_go_and_leave_nothing() -> Result<()> {
     let after = Footprint::at_rest(&sandbox, &daemon)?;
     println!("{before:?}\n{after:?}");
     assert_eq!((after.entries, after.descriptors), (before.entries, before.descriptors));
-    assert!(after.heap_kb < before.heap_kb + 2048, "the ledger's cache alone may grow");
+    // The ledger's cache may have grown, and the last answer may have been in use at the last trim.
+    let most = before.heap_kb + 4096;
+    wait_for("the heap to shrink", || heap_kb(&daemon).ok().filter(|&heap| heap < most))?;
     assert_eq!(
         sandbox.stats("one/a-1-0")?["requests"]["admitted"],
         6,
