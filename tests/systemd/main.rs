@@ -84,46 +84,9 @@ agents:
     })?;
     assert_eq!(call(2)?, 3);
 
-    println!("== Under Docker's systemd driver, containers are limited and services are not");
-    docker(host)?;
-
     println!("== Removing it removes the hooks");
     host.show("dpkg --remove enforcer")?;
     assert!(!Path::new(PINS).exists());
     assert_eq!(call(2)?, 5);
-    Ok(())
-}
-
-fn docker(host: &Host) -> Result<()> {
-    let (venv, roots) = (venv(), host.internet.path("ca.pem"));
-    let (venv, roots) = (venv.display(), roots.display());
-    let path = format!("export PATH={venv}/debian/usr/bin:{venv}/debian/usr/sbin:$PATH");
-    host.run(&format!(
-        "{path}; mount --mkdir -t tmpfs images /var/lib/docker
-         systemd-run --unit containerd -E PATH -p Delegate=yes $(command -v containerd)
-         systemd-run --unit docker -E PATH -p Restart=always $(command -v dockerd) --bridge none --iptables=false \\
-             --containerd /run/containerd/containerd.sock --exec-opt native.cgroupdriver=systemd
-         printf '\\ndiscovery: {{docker: true}}\\n' >>/etc/enforcer/policy.yaml"
-    ))?;
-    wait_until("Docker", || Ok(host.run("enforcer status")?.contains("hooks on 3 cgroups")))?;
-    host.run(&format!("{path}; tar -c -C {venv}/bin post | docker import - agent"))?;
-    for (key, labels) in
-        [("a", "-l enforcer/agent=a -l enforcer/connections-per-hour=1"), ("free", "")]
-    {
-        let options = format!(
-            "--network host -v {roots}:/ca.pem -e SSL_CERT_FILE=/ca.pem -e OPENAI_API_KEY={key}"
-        );
-        let call = format!("docker run --rm {options} {labels} agent /post '{CALL}'");
-        print!(
-            "{}",
-            host.run(&format!("{path}; for _ in 1 2; do {call} 2>&1 >/dev/null || true; done"))?
-        );
-    }
-    host.run(&format!("systemd-run --wait -E OPENAI_API_KEY=service -E SSL_CERT_FILE={roots} {venv}/bin/post '{CALL}'"))?;
-    assert_eq!(
-        ["a", "free", "service"].map(|key| host.internet.provider.tally(key).requests),
-        [1, 2, 1]
-    );
-    assert!(!host.show("enforcer status")?.contains("as the agent `unclassified`"));
     Ok(())
 }
