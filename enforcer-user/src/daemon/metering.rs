@@ -146,10 +146,12 @@ impl Metering {
     }
 
     /// Lets calls under way finish for a moment, and settles the rest.
-    pub(super) async fn stop(&mut self, records: &Records) {
+    pub(super) async fn stop(&mut self, records: &Records, lookups: &mut Lookups) {
         if let Ok(config) = records.config() {
             config.alive_until.set(0);
         }
+        // The kernel stops steering first, since closing a listener resets what waits on it.
+        let _ = lookups.set_networks(&BTreeMap::new());
         if let Some(mut proxy) = self.proxy.take() {
             proxy.drain().await;
         }

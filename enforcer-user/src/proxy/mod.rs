@@ -58,6 +58,8 @@ const MOST_NOTES: usize = 64;
 const LAST_CALLS: Duration = Duration::from_secs(5);
 /// And a new connection to an allowed name this long to send its request, so that none fails.
 const LAST_VISITS: Duration = Duration::from_secs(1);
+/// Connections that the kernel has steered already have this long to be accepted.
+const LAST_ACCEPTS: Duration = Duration::from_millis(250);
 /// A replaced daemon closes a connection that has been idle for once or twice this long.
 const PARTING_IDLE: Duration = Duration::from_secs(5);
 
@@ -196,6 +198,7 @@ impl Proxy {
 
     /// For a daemon that stops with no successor.
     pub(crate) async fn drain(&mut self) {
+        tokio::time::sleep(LAST_ACCEPTS).await;
         self.stop_listening();
         let (began, Shared { teller, visits, relaying, .. }) = (Instant::now(), &*self.shared);
         let is_awaited = || !visits.is_idle() && began.elapsed() < LAST_VISITS;

@@ -51,7 +51,7 @@ impl Signals {
 
 impl Daemon {
     pub(super) async fn stop(mut self, stop: Stop, folders: &Folders, locks: Locks) -> Result<()> {
-        self.engine.metering.stop(&self.engine.accounts.records).await;
+        self.engine.metering.stop(&self.engine.accounts.records, &mut self.engine.lookups).await;
         self.engine.fold(host::now());
         // A deleted DaemonSet's pod may be told to stop before the daemon has read of the deletion.
         let deletion = self.correspondents.uninstall.join_next();
