@@ -1,6 +1,7 @@
 //! One record for each agent, team, provider and tool, each agent's use of a tool, and the org.
 
 use crate::estimate::Tariff;
+use crate::share::{LANES, Pushback, Share};
 use crate::{AccountId, Half, LimitId, Nanos, Word};
 
 /// How many limits may apply to one agent, its team's and the organisation's included.
@@ -45,8 +46,16 @@ pub struct Account {
     pub suspended_until: Word,
     /// Metered calls under way in this scope, those of a daemon that is draining included.
     pub under_way: Word,
-    _spare: [u64; 32],
-    _more_spare: [u64; 9],
+    shares: [Share; LANES],
+    /// The shares lapse then, so that a dead daemon's last word keeps nobody out.
+    pub shares_until: Word,
+    /// By when TCP will have sent again every packet of the agent's that is held.
+    pub returns_at: Word,
+    /// Of a provider.
+    pub pushback: Pushback,
+    /// The account of the user that an agent works for, if that one has limits.
+    pub user: Half,
+    _spare: [u32; 7],
 }
 
 impl Account {
@@ -78,6 +87,16 @@ impl Account {
     #[inline(always)]
     pub fn is_isolated(&self, clock: impl FnOnce() -> Nanos) -> bool {
         self.paused.get() == Pause::Isolated as u32 && self.is_enforced(clock())
+    }
+
+    #[inline(always)]
+    pub fn share(&self, lane: u32) -> &Share {
+        &self.shares[lane as usize % LANES]
+    }
+
+    #[inline(always)]
+    pub fn has_had_its_share(&self, lane: u32, now: Nanos) -> bool {
+        (lane != 0) & (now.0 < self.shares_until.get()) & self.share(lane).is_used_up()
     }
 
     #[inline(always)]
@@ -303,6 +322,12 @@ pub enum Cause {
     Crowded,
     /// Under an allowlist, a packet that could pass for a resolver's answer.
     CouldForge,
+    /// What this limit has left is kept for other agents.
+    Share(LimitId),
+    /// This provider has answered 429.
+    Pushback(AccountId),
+    /// It has done so too often in a row, so its account's breaker is open.
+    AccountBreaker(AccountId),
 }
 
 impl Cause {
@@ -324,6 +349,9 @@ impl Cause {
             Self::NoSocket => (11, 0),
             Self::Crowded => (12, 0),
             Self::CouldForge => (13, 0),
+            Self::Share(id) => (14, id.0),
+            Self::Pushback(id) => (15, id.0),
+            Self::AccountBreaker(id) => (16, id.0),
         };
         kind << 32 | u64::from(id)
     }
@@ -344,6 +372,9 @@ impl Cause {
             (11, _) => Self::NoSocket,
             (12, _) => Self::Crowded,
             (13, _) => Self::CouldForge,
+            (14, id) => Self::Share(LimitId(id)),
+            (15, id) => Self::Pushback(AccountId(id)),
+            (16, id) => Self::AccountBreaker(AccountId(id)),
             _ => return None,
         })
     }

@@ -6,7 +6,11 @@ use crate::account::{Account, Cause, Counter, MAX_APPLIED, Mode, Refusal};
 use crate::host::account;
 use crate::layout::Purse;
 use crate::limit::{Ask, Limit, Shape};
+use crate::share::Share;
 use crate::{AccountId, Fault, LimitId, Maps, Meter, Nanos};
+
+/// Stands for a provider's 429 where a limit's id would.
+const PUSHBACK: LimitId = LimitId(u32::MAX);
 
 /// What a connect or a packet would add to the meters.
 #[derive(Clone, Copy, Debug, Default)]
@@ -131,7 +135,6 @@ impl Till {
     ) -> Decision {
         let agent = parties.agent;
         self.dry_run = !agent.is_enforced(self.now);
-        self.refuser = LimitId::NONE;
         self.refuser_counts_connections = false;
         let paused = agent.paused.get() != 0;
 
@@ -143,11 +146,12 @@ impl Till {
         }
 
         self.demand.probe = probing;
+        self.heed_pushback(parties.provider);
         self.take_all(maps, parties);
         let over = self.refuser != LimitId::NONE;
         if over {
             agent.note_refusal(Refusal {
-                cause: Cause::Limit(self.refuser),
+                cause: self.cause(parties.provider),
                 at: self.now,
                 until: self.now + self.wait,
             });
@@ -195,6 +199,23 @@ impl Till {
     }
 
     #[inline(always)]
+    fn heed_pushback(&mut self, provider: &Account) {
+        let arrival = if self.held_since == Nanos::ZERO { self.now } else { self.held_since };
+        let wait = provider.pushback.wait(arrival, self.now);
+        self.wait = Nanos(wait.0 * u64::from(self.demand.request));
+        self.refuser = if self.wait == Nanos::ZERO { LimitId::NONE } else { PUSHBACK };
+    }
+
+    #[inline(always)]
+    fn cause(&self, provider: &Account) -> Cause {
+        match (self.refuser, self.wait) {
+            (PUSHBACK, _) => Cause::Pushback(AccountId(provider.pushback.provider.get())),
+            (id, Share::WAIT) => Cause::Share(id),
+            (id, _) => Cause::Limit(id),
+        }
+    }
+
+    #[inline(always)]
     fn count_refusal(&self, agent: &Account, connections: Counter, requests: Counter) {
         let request = self.demand.request & !self.refuser_counts_connections;
         agent.count(connections, self.demand.connection.into());
@@ -214,9 +235,12 @@ impl Till {
             let newly_held = first_time & self.demand.request;
             agent.count(Counter::RequestsHeld, newly_held.into());
             agent.last_active.set(self.now.0);
+            // Each wait for a retransmission is about as long as all before it.
+            let returns_at = self.now + (self.now - self.held_since);
+            agent.returns_at.set(returns_at.0.max(agent.returns_at.get()));
             return Decision::Hold;
         }
-        agent.gate.strikes.add(1);
+        agent.gate.strikes.add((self.refuser != PUSHBACK).into());
         self.refuse(agent)
     }
 
@@ -224,18 +248,24 @@ impl Till {
     #[inline(always)]
     fn take_all(&mut self, maps: &impl Maps, parties: Parties) {
         self.taken = 0;
-        self.wait = Nanos::ZERO;
         maps.repeat(parties.places(), move |place| {
             let id = parties.limit_at(place);
             if let Some(limit) = maps.limit(id).filter(|_| id != LimitId::NONE) {
-                self.take_one(maps, place, id, limit);
+                self.take_one(maps, parties.agent, place, id, limit);
             }
             Continue(())
         });
     }
 
     #[inline(always)]
-    fn take_one(&mut self, maps: &impl Maps, place: u32, id: LimitId, limit: &Limit) {
+    fn take_one(
+        &mut self,
+        maps: &impl Maps,
+        agent: &Account,
+        place: u32,
+        id: LimitId,
+        limit: &Limit,
+    ) {
         let mut ask = self.demand.of(limit);
         if self.refuser != LimitId::NONE && !self.dry_run {
             ask.take = 0;
@@ -243,8 +273,14 @@ impl Till {
         if ask.need | ask.take == 0 {
             return;
         }
-        match limit.take(|| maps.ring(id), ask, self.now) {
-            Ok(()) => self.taken |= u64::from(ask.take != 0) << (place % 64),
+        let gives_way = (ask.need != 0) & agent.has_had_its_share(limit.lane().get(), self.now);
+        ask.take *= u64::from(!gives_way | self.dry_run);
+        let outcome = limit.take(|| maps.ring(id), ask, self.now);
+        match outcome.and(if gives_way { Err(Share::WAIT) } else { Ok(()) }) {
+            Ok(()) => {
+                self.taken |= u64::from(ask.take != 0) << (place % 64);
+                agent.share(limit.lane().get()).taken.add(ask.take);
+            }
             Err(wait) => {
                 if wait >= self.wait {
                     self.wait = wait;
@@ -265,7 +301,9 @@ impl Till {
             if self.taken >> (place % 64) & 1 != 0
                 && let Some(limit) = maps.limit(id).filter(|_| id != LimitId::NONE)
             {
-                limit.give_back(|| maps.ring(id), self.demand.of(limit).take, self.now);
+                let amount = self.demand.of(limit).take;
+                parties.agent.share(limit.lane().get()).taken.sub(amount);
+                limit.give_back(|| maps.ring(id), amount, self.now);
             }
             Continue(())
         });

@@ -24,6 +24,7 @@ pub mod names;
 pub mod owner;
 pub mod packet;
 mod records;
+pub mod share;
 mod turns;
 mod units;
 mod word;

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::recordings;
 
-const POLICY: &str = "agents: {a: {cgroup: ~/a, mode: metered, limits: \
+const POLICY: &str = "providers: {azure: {backoff: off}, gemini: {backoff: off}}\nagents: {a: {cgroup: ~/a, mode: metered, limits: \
                       {requests-per-minute: unlimited, usd-per-day: 1M, usd-per-month: 1M}}}";
 /// The largest piece of the reply, and whether it is gzipped on the way.
 const WAYS: [(usize, bool); 4] = [(usize::MAX, false), (1, false), (300, false), (40, true)];

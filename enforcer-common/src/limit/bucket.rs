@@ -59,9 +59,23 @@ impl Bucket {
         self.full_at.get() <= now.0
     }
 
+    /// Leaves the bucket at worst empty.
+    pub fn cancel_debt(&self, now: Nanos) {
+        let debt = self.full_at.get().saturating_sub(now.0 + self.depth.get());
+        self.full_at.sub(debt);
+    }
+
     pub(super) fn burst(&self) -> u64 {
+        self.refilled_in(self.depth.get())
+    }
+
+    pub(super) fn supply(&self, now: Nanos, until: Nanos) -> u64 {
+        self.refilled_in((until.0 + self.depth.get()).saturating_sub(self.full_at.get().max(now.0)))
+    }
+
+    fn refilled_in(&self, nanos: u64) -> u64 {
         let interval = self.interval.get() << FRACTION_BITS | self.fraction.get();
-        ((u128::from(self.depth.get()) << FRACTION_BITS) / u128::from(interval.max(1))) as u64
+        ((u128::from(nanos) << FRACTION_BITS) / u128::from(interval.max(1))) as u64
     }
 
     /// Needs no retry loop: when the swap loses, the timestamp is current and an add is exact.

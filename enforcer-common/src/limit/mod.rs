@@ -21,10 +21,19 @@ pub struct Ask {
 
 impl Ask {
     /// Whether anything at all is left.
-    pub const PEEK: Self = Self { need: 1, take: 0 };
+    pub const PEEK: Self = Self::peek(1);
 
     pub const fn exactly(amount: u64) -> Self {
         Self { need: amount, take: amount }
+    }
+
+    pub const fn peek(need: u64) -> Self {
+        Self { need, take: 0 }
+    }
+
+    /// Takes `amount` whether or not it is there.
+    pub const fn regardless(amount: u64) -> Self {
+        Self { need: 0, take: amount }
     }
 }
 
@@ -78,6 +87,21 @@ impl Limit {
 
     pub fn period(&self) -> Period {
         Period::from_code(self.period.get())
+    }
+
+    /// Its place in each agent's shares.
+    #[inline(always)]
+    pub fn lane(&self) -> &Half {
+        &self.window.lent
+    }
+
+    /// All that could be taken between `now` and `until`.
+    pub fn supply(&self, ring: Option<&Ring>, now: Nanos, until: Nanos) -> u64 {
+        match self.shape() {
+            Shape::Allowance => self.capacity(),
+            Shape::Bucket => self.bucket.supply(now, until),
+            Shape::Window => ring.map_or(0, |ring| self.window.free(ring, until)),
+        }
     }
 
     /// The most that waiting can make free, which for a budget is what is left of it.

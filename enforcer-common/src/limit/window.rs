@@ -24,7 +24,7 @@ impl Ring {
 
 /// At most so many units in any period (sliding), or in each period of the clock (fixed).
 ///
-/// A sliding window forgets a unit up to 1/31 of the period late, and never early.
+/// A sliding window forgets a unit after the period and a margin, up to 1/31 of that late.
 #[derive(Debug, Default)]
 #[repr(C)]
 pub struct Window {
@@ -35,16 +35,22 @@ pub struct Window {
     phase: Word,
     /// How many slots count.
     span: Half,
-    _spare: u32,
+    /// Padding, which holds the lane of the limit around it.
+    pub(super) lent: Half,
 }
 
 impl Window {
     /// Half of what a slot can count, which leaves room for debt.
     pub const MAX_SIZE: u64 = COUNT / 2;
 
+    /// A provider counts a call from when it arrives, which is a handshake after it was admitted.
+    pub fn margin(period: Nanos) -> Nanos {
+        Nanos(period.0 / 100).min(Nanos::from_millis(400))
+    }
+
     pub fn configure_sliding(&self, size: u64, period: Nanos) {
         self.size.set(size);
-        self.slot.set(period.0.div_ceil(SLOTS - 1));
+        self.slot.set((period + Self::margin(period)).0.div_ceil(SLOTS - 1));
         self.phase.set(0);
         self.span.set(SLOTS as u32);
     }
@@ -66,6 +72,18 @@ impl Window {
 
     pub(super) fn size(&self) -> u64 {
         self.size.get()
+    }
+
+    /// How long a fixed window has been running. `None` for a sliding one.
+    pub fn age(&self, now: Nanos) -> Option<Nanos> {
+        (self.span.get() == 1).then(|| Nanos((now.0 + self.phase.get()) % self.slot.get().max(1)))
+    }
+
+    pub(super) fn free(&self, ring: &Ring, now: Nanos) -> u64 {
+        let ticks = (0..u64::from(self.span.get()).min(SLOTS)).map(|age| self.tick(now) - age);
+        let counts = ticks.map(|tick| (ring.slot(tick).get(), tick));
+        let used = counts.filter(|&(slot, tick)| is_of(slot, tick)).map(|(slot, _)| slot & COUNT);
+        self.size().saturating_sub(used.sum())
     }
 
     /// Adds, checks, and takes back if the check fails.

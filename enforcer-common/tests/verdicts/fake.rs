@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use enforcer_common::account::{Account, Counter};
 use enforcer_common::fence::Claim;
@@ -20,7 +21,9 @@ pub(crate) const NAME: &str = "api.openai.com";
 /// One agent, and one provider that is known by [`NAME`].
 pub(crate) struct World {
     config: Config,
-    accounts: [Account; 3],
+    pub(crate) accounts: [Account; 16],
+    /// Whose account [`AGENT`] stands for, so that several agents can take turns.
+    pub(crate) caller: AtomicU32,
     limits: [Limit; 8],
     rings: [Ring; 8],
     names: Vec<NameRow>,
@@ -41,6 +44,7 @@ impl World {
         let world = Self {
             config: Config::default(),
             accounts: Default::default(),
+            caller: AGENT.0.into(),
             limits: Default::default(),
             rings: Default::default(),
             names,
@@ -74,7 +78,7 @@ impl World {
         limit
     }
 
-    fn add(&self, owner: AccountId, shape: Shape, meter: Meter) -> &Limit {
+    pub(crate) fn add(&self, owner: AccountId, shape: Shape, meter: Meter) -> &Limit {
         let (id, limit) =
             (0..).zip(&self.limits).skip(1).find(|(_, l)| l.owner.get() == 0).unwrap();
         limit.label(shape, meter, Period::Minute);
@@ -91,7 +95,7 @@ impl Maps for World {
         Some(&self.config)
     }
     fn account(&self, id: AccountId) -> Option<&Account> {
-        self.accounts.get(id.0 as usize)
+        self.accounts.get(if id == AGENT { self.caller.load(Relaxed) } else { id.0 } as usize)
     }
     fn limit(&self, id: LimitId) -> Option<&Limit> {
         self.limits.get(id.0 as usize)
@@ -181,12 +185,16 @@ impl<'a> Connection<'a> {
     /// Up to the point where a TLS 1.3 client may send its first request.
     pub(crate) fn established(world: &'a World, alpn: &[&str]) -> Self {
         let mut this = Self::dial(world);
-        this.exchange(&[
-            Step::Client(client_hello(NAME, alpn)),
-            Step::Server([record(22, 122), data(3000)].concat()),
-        ]);
-        this.exchange(&[Step::Client([record(20, 1), data(52)].concat())]);
+        this.exchange(&[Step::Client(client_hello(NAME, alpn))]);
+        this.finish_handshake();
         this
+    }
+
+    pub(crate) fn finish_handshake(&mut self) {
+        self.exchange(&[
+            Step::Server([record(22, 122), data(3000)].concat()),
+            Step::Client([record(20, 1), data(52)].concat()),
+        ]);
     }
 
     pub(crate) fn reconnect(&mut self) {

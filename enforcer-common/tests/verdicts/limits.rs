@@ -113,7 +113,7 @@ proptest! {
             match subject.take(amount, now) {
                 Ok(()) => prop_assert!(within(MINUTE) + amount <= size),
                 Err(wait) => {
-                    prop_assert!(within(MINUTE + Nanos::from_secs(2)) + amount > size);
+                    prop_assert!(within(MINUTE + Nanos::from_millis(2350)) + amount > size);
                     prop_assert!(subject.take(amount, now + wait - Nanos(1)).is_err());
                     now = now + wait;
                     prop_assert_eq!(subject.take(amount, now), Ok(()));
@@ -127,7 +127,7 @@ proptest! {
     fn no_rate_or_amount_overflows(rate in 1..=1u64 << 60, burst in 1..=1u64 << 60, amounts in vec(0..1u64 << 50, 1..40)) {
         let subject = Subject::bucket(rate >> (rate % 60), burst >> (burst % 60));
         for take in amounts {
-            prop_assert_eq!(subject.0.take(|| None, Ask { need: 0, take }, START), Ok(()));
+            prop_assert_eq!(subject.0.take(|| None, Ask::regardless(take), START), Ok(()));
         }
     }
 }

@@ -9,10 +9,11 @@ use enforcer_common::{AccountId, LimitId, Nanos};
 use jiff::tz::TimeZone;
 
 use super::Books;
+use super::unlisted::Unlisted;
 use crate::kernel::{Directory, Records};
 use crate::ledger::{Ledger, Standing};
-use crate::policy::{Agent, Kind, Name, Policy, Scope};
-use crate::quota::{Breaker, Calendar, Now, applied};
+use crate::policy::{Agent, Condition, Kind, Limits, Name, Policy, Scope};
+use crate::quota::{Breaker, Calendar, Now, applied, spent_by};
 
 /// A packet held for longer may not be sent again before TCP gives up.
 const LONGEST_HOLD: Nanos = Nanos::from_secs(60);
@@ -29,6 +30,9 @@ pub(crate) struct Accounts {
     pub(super) in_use: BTreeSet<Scope>,
     /// The agents that came from labels, and still have an account.
     pub(crate) fleeting: BTreeSet<Name>,
+    pub(super) unlisted: Unlisted,
+    /// The scopes whose limits have conditions: the limits as written, and the conditions that are met.
+    pub(super) conditional: BTreeMap<Scope, (Limits, BTreeSet<Condition>)>,
 }
 
 impl Accounts {
@@ -45,6 +49,8 @@ impl Accounts {
             zone: zone.clone(),
             in_use: BTreeSet::new(),
             fleeting: BTreeSet::new(),
+            unlisted: Unlisted::recall(&ledger)?,
+            conditional: BTreeMap::new(),
             records,
             ledger,
         })
@@ -91,18 +97,19 @@ impl Accounts {
     ) -> Result<()> {
         // What was spent so far belongs to the teams as they were.
         self.fold(now)?;
-        for (scope, _) in policy.limits_of(agents.iter()) {
-            if self.directory.find(&scope).is_none() && !self.standings.contains_key(&scope) {
-                self.standings.extend(self.ledger.standing(&scope)?);
-            }
-        }
+        policy.limits_of(agents.iter()).try_for_each(|(scope, _)| self.recall(&scope))?;
         self.books().enrol(agents.iter().map(|(name, agent)| (name, agent.team.as_ref())))?;
         self.zone = policy.timezone.clone();
         self.calendar = Calendar::at(now.wall, &self.zone)?;
 
         let (mut before, mut defined) = (BTreeMap::new(), BTreeMap::new());
+        self.in_use = policy.limits_of(agents.iter()).map(|(scope, _)| scope).collect();
+        let unlisted = self.unlisted_limits(policy);
         // Agents come first, so their terms are noted before a shared limit changes.
-        for (scope, limits) in policy.limits_of(agents.iter()) {
+        for (scope, limits) in policy
+            .limits_of(agents.iter())
+            .chain(unlisted.iter().map(|(scope, it)| (scope.clone(), it)))
+        {
             // Between its runs an agent keeps the limits that their flags set, or each would start
             // with a fresh burst.
             let is_between_runs = scope.kind == Kind::Agent
@@ -112,20 +119,24 @@ impl Accounts {
             let id = self.open(&scope, now)?;
             before.insert(id, self.terms(id)?);
             let own = if is_between_runs {
+                self.conditional.remove(&scope);
                 Directory::own(&self.records, id)?
             } else {
-                self.directory.define(&self.records, id, limits, now)?
+                self.define(&scope, id, limits, policy, now)?
             };
             defined.insert(scope, (id, own));
         }
-        self.refill(defined.values().flat_map(|(_, limits)| limits).copied(), now)?;
+        self.refill(defined.values().flat_map(|(_, limits)| limits).copied(), None, now)?;
 
         for (scope, (id, own)) in &defined {
             let account = self.records.account(*id)?;
             let mut binding = own.clone();
             match (scope.kind, agents.get(&scope.name), policy.providers.get(&scope.name)) {
                 (Kind::Agent, Some(agent), _) => {
-                    let above = Scope::above(&scope.name, agent.team.as_ref());
+                    let above @ [.., user] = &policy.above(&scope.name, agent);
+                    account.user.set(
+                        user.as_ref().and_then(|user| defined.get(user)).map_or(0, |(id, _)| id.0),
+                    );
                     let shared = above.iter().flatten().filter_map(|scope| defined.get(scope));
                     binding.extend(shared.flat_map(|(_, limits)| limits));
                     configure(account, agent);
@@ -149,7 +160,7 @@ impl Accounts {
             }
             self.directory.apply(&self.records, *id, &binding)?;
         }
-        self.in_use = defined.into_keys().collect();
+        self.conditional.retain(|scope, _| defined.contains_key(scope));
         self.retire_the_rest()?;
         self.forgive_where_changed(&before)?;
 
@@ -181,7 +192,7 @@ impl Accounts {
         for &id in self.directory.accounts().values() {
             limits.extend(Directory::own(&self.records, id)?);
         }
-        if let Err(error) = self.refill(limits.into_iter(), now) {
+        if let Err(error) = self.refill(limits.into_iter(), None, now) {
             self.calendar = yesterday;
             return Err(error);
         }
@@ -191,7 +202,76 @@ impl Accounts {
         Ok(true)
     }
 
-    fn open(&mut self, scope: &Scope, now: Now) -> Result<AccountId> {
+    /// Whether a schedule or a budget calls for other limits than those in force.
+    pub(crate) fn have_conditions_changed(&self, policy: &Policy, now: Now) -> bool {
+        let schedules = policy.schedules.in_force_at(self.zone.to_datetime(now.wall));
+        self.conditional
+            .iter()
+            .any(|(scope, (limits, met))| self.conditions_met(scope, limits, &schedules) != *met)
+    }
+
+    /// The limits as they are in force.
+    pub(crate) fn concurrency_of(&self, scope: &Scope, limits: &Limits) -> Option<u64> {
+        match self.conditional.get(scope) {
+            Some((limits, met)) => limits.under(met).concurrency(),
+            None => limits.concurrency(),
+        }
+    }
+
+    /// Sets up an account's own limits, under the conditions that are met now.
+    pub(super) fn define(
+        &mut self,
+        scope: &Scope,
+        id: AccountId,
+        limits: &Limits,
+        policy: &Policy,
+        now: Now,
+    ) -> Result<Vec<LimitId>> {
+        let before = self.conditional.remove(scope);
+        if limits.conditions().next().is_none() {
+            return self.directory.define(&self.records, id, limits, now);
+        }
+        let schedules = policy.schedules.in_force_at(self.zone.to_datetime(now.wall));
+        let met = self.conditions_met(scope, limits, &schedules);
+        let ids = self.directory.define(&self.records, id, &limits.under(&met), now)?;
+        let was_met = before.as_ref().map(|(_, before)| before.clone()).unwrap_or_default();
+        for condition in met.symmetric_difference(&was_met).filter(|_| scope.kind != Kind::User) {
+            let change = if met.contains(condition) { "apply" } else { "no longer apply" };
+            tracing::info!("{scope}: its limits {condition} {change}");
+        }
+        // What was taken at the higher rate was allowed, and must not be paid off at the lower one.
+        for &id in ids.iter().filter(|_| before.is_some() && was_met != met) {
+            self.records.limit(id)?.bucket.cancel_debt(now.boot);
+        }
+        self.conditional.insert(scope.clone(), (limits.clone(), met));
+        Ok(ids)
+    }
+
+    fn conditions_met(
+        &self,
+        scope: &Scope,
+        limits: &Limits,
+        schedules: &BTreeSet<Name>,
+    ) -> BTreeSet<Condition> {
+        let account = self.directory.find(scope).and_then(|id| self.records.account(id).ok());
+        let met = limits.conditions().filter(|condition| match condition {
+            Condition::During(schedule) => schedules.contains(schedule),
+            Condition::Spent(portion) => {
+                account.is_some_and(|it| spent_by(&self.records, it) >= *portion)
+            }
+        });
+        met.cloned().collect()
+    }
+
+    /// Reads what the ledger knows of a scope that is about to get an account.
+    pub(super) fn recall(&mut self, scope: &Scope) -> Result<()> {
+        if self.directory.find(scope).is_none() && !self.standings.contains_key(scope) {
+            self.standings.extend(self.ledger.standing(scope)?);
+        }
+        Ok(())
+    }
+
+    pub(super) fn open(&mut self, scope: &Scope, now: Now) -> Result<AccountId> {
         if let Some(id) = self.directory.find(scope) {
             return Ok(id);
         }
@@ -205,21 +285,28 @@ impl Accounts {
         Ok(id)
     }
 
-    fn refill(&mut self, limits: impl Iterator<Item = LimitId>, now: Now) -> Result<()> {
+    pub(super) fn refill(
+        &mut self,
+        limits: impl Iterator<Item = LimitId>,
+        only_of: Option<&Scope>,
+        now: Now,
+    ) -> Result<()> {
         let calendar = self.calendar.clone();
-        self.books().refill(limits, &calendar, now)
+        self.books().refill(limits, only_of, &calendar, now)
     }
 
     /// An agent that has left keeps its own limits for its return, but none that others own.
     fn retire_the_rest(&mut self) -> Result<()> {
         let accounts = self.directory.accounts().iter();
-        let left = accounts.filter(|(scope, _)| !self.in_use.contains(scope));
+        let left = accounts
+            .filter(|(scope, _)| !self.in_use.contains(scope) && !scope.kind.is_open_ended());
         for (kind, id) in left.map(|(scope, &id)| (scope.kind, id)).collect::<Vec<_>>() {
             let kept = if matches!(kind, Kind::Agent | Kind::Purse | Kind::Namespace) {
                 Directory::own(&self.records, id)?
             } else {
                 Vec::new()
             };
+            self.records.account(id)?.user.set(0);
             self.directory.apply(&self.records, id, &kept)?;
         }
         Ok(())

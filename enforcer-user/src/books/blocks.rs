@@ -96,6 +96,28 @@ impl Block {
                 );
                 return Ok(passing(message).about(key, scope));
             }
+            Cause::Share(id) => {
+                let limit = records.limit(id)?;
+                let (key, scope) = (Records::key_of(limit), scope_of(records, limit)?);
+                let rate = show_amount(limit.rate.get(), key.meter);
+                let message = format!(
+                    "it has had its share of {key} {rate} of {scope}, and the rest is kept for other agents"
+                );
+                return Ok(passing(message).about(key, scope));
+            }
+            Cause::Pushback(id) => {
+                let scope = name_of(records, id)?;
+                return Ok(passing(format!("{scope} has answered 429, so calls to it wait"))
+                    .about("backoff", scope));
+            }
+            Cause::AccountBreaker(id) => {
+                let scope = name_of(records, id)?;
+                let message = format!(
+                    "{scope} has answered 429 again and again, so its account's breaker is open"
+                );
+                return Ok(Self::other(Reason::Breaker, now.to_wall(until), message)
+                    .about("backoff", scope));
+            }
             Cause::Concurrency(id) => {
                 let scope = name_of(records, id)?;
                 let block = match until {

@@ -7,14 +7,17 @@ use enforcer_common::limit::Shape;
 use enforcer_common::{AccountId, LimitId, Period};
 
 use super::Books;
+use crate::policy::Scope;
 use crate::quota::{Calendar, Now};
 
 impl Books<'_> {
     /// Grants each allowance among `limits` what is left of its budget, unless it was already
     /// granted that for this window. On one host nothing more is needed until the window ends.
+    /// `only_of` is the owner of them all, if they have one that counts its own usage.
     pub(super) fn refill(
         &self,
         limits: impl Iterator<Item = LimitId>,
+        only_of: Option<&Scope>,
         calendar: &Calendar,
         now: Now,
     ) -> Result<()> {
@@ -37,7 +40,7 @@ impl Books<'_> {
             let Some(window) = calendar.window(period) else {
                 continue;
             };
-            let usage = self.usage(window.start, None, now)?;
+            let usage = self.usage(window.start, only_of, now)?;
             for (limit, spent) in limits {
                 let owner = records.scope_of(AccountId(limit.owner.get()))?;
                 let used =

@@ -7,7 +7,9 @@ mod accounts;
 mod blocks;
 mod budgets;
 mod reclaim;
+mod shared;
 mod stats;
+mod unlisted;
 mod vacancy;
 
 use std::collections::BTreeMap;
@@ -20,6 +22,7 @@ use jiff::tz::TimeZone;
 
 pub(crate) use accounts::Accounts;
 pub(crate) use blocks::{Block, Reason};
+pub(crate) use shared::SharedStats;
 pub(crate) use stats::{AgentStats, Requests, Stats, ToolStats, dollars};
 pub(crate) use vacancy::Vacancy;
 
@@ -132,9 +135,11 @@ impl<'a> Books<'a> {
     ) -> Result<BTreeMap<Scope, Usage>> {
         let recent = self.unfolded(of, now)?.into_iter().filter(|entry| entry.at >= since);
         let mut totals = BTreeMap::<Scope, Usage>::new();
-        for spend in
-            self.ledger.spend(since, of)?.into_iter().chain(recent.map(|entry| entry.spend))
-        {
+        let recent = recent.flat_map(|Entry { spend, user, .. }| {
+            let of_user = user.map(|scope| Spend { scope, team: None, usage: spend.usage });
+            [spend].into_iter().chain(of_user)
+        });
+        for spend in self.ledger.spend(since, of)?.into_iter().chain(recent) {
             let above = Scope::above(&spend.scope.name, spend.team.as_ref());
             let above = (spend.scope.kind == Kind::Agent).then_some(above).into_iter().flatten();
             for scope in above.flatten().chain([spend.scope]) {
@@ -167,6 +172,7 @@ impl<'a> Books<'a> {
                 let at = now.to_wall(Nanos(account.last_spent.get()));
                 entries.push(Entry {
                     spend: Spend { scope: scope.clone(), team, usage },
+                    user: records.scope_of(AccountId(account.user.get()))?,
                     at: at.unwrap_or(now.wall),
                     mark,
                 });

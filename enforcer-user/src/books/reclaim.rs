@@ -6,7 +6,7 @@ use enforcer_common::{AccountId, Nanos};
 
 use super::Accounts;
 use crate::policy::{Kind, Scope};
-use crate::quota::{Now, applied};
+use crate::quota::{Amount, Now, applied};
 
 /// So that `stats` can still say what held an agent back.
 const KEPT_IDLE: Nanos = Nanos::from_secs(3600);
@@ -32,7 +32,11 @@ impl Accounts {
                 idle.push(scope.clone());
             }
         }
-        idle.iter().try_for_each(|scope| self.directory.close(&self.records, scope))?;
+        for scope in &idle {
+            self.directory.close(&self.records, scope)?;
+            self.unlisted.forget(scope);
+            self.conditional.remove(scope);
+        }
 
         let is_open = |scope: &Scope| self.directory.find(scope).is_some();
         self.fleeting.retain(|name| is_open(&Scope::agent(name)));
@@ -49,12 +53,13 @@ impl Accounts {
         let is_fleeting = match scope.kind {
             Kind::Agent => self.fleeting.contains(&agent),
             Kind::Purse => self.directory.find(&Scope::agent(&agent)).is_none(),
-            kind => kind == Kind::Namespace,
+            kind => matches!(kind, Kind::Namespace | Kind::User | Kind::Account),
         };
         let is_brief = is_fleeting && (is_crowded || account.last_refusal().is_none());
         let kept = if is_brief { KEPT_IF_FLEETING } else { KEPT_IDLE };
         Ok(now.boot - Nanos(account.last_active.get()) > kept
             && account.under_way.get() == 0
+            && Amount::held_by(account) == Amount::default()
             && applied(account).all(|id| self.records.is_at_rest(id, now.boot).unwrap_or(false)))
     }
 }

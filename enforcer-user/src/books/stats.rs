@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use enforcer_common::Meter;
 use enforcer_common::account::{Account, Counter, Pause};
 use enforcer_common::limit::Shape;
+use enforcer_common::{LimitId, Meter};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::blocks::{self, Reason};
-use super::{Block, Books};
+use super::{Block, Books, SharedStats};
 use crate::discovery::Strays;
 use crate::kernel::{Interface, Records, WayAround};
 use crate::policy::{NANODOLLARS, Name, Scope};
@@ -20,6 +20,9 @@ use crate::text::count;
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Stats {
     pub(crate) agents: Vec<AgentStats>,
+    /// Empty if one agent was asked for.
+    #[serde(default)]
+    pub(crate) shared: Vec<SharedStats>,
     /// Until then everything is admitted.
     pub(crate) suspended_until: Option<Timestamp>,
 }
@@ -107,9 +110,9 @@ pub(crate) struct Tokens {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct LimitStats {
-    limit: String,
+    pub(super) limit: String,
     scope: String,
-    rate: serde_json::Value,
+    pub(super) rate: serde_json::Value,
     /// Of a budget.
     left: Option<serde_json::Value>,
     renews_at: Option<Timestamp>,
@@ -177,7 +180,8 @@ impl Books<'_> {
         };
         let agents = scopes.into_iter().map(agent).collect::<Result<_>>()?;
         let suspension = self.records.map(|records| records.suspension(now)).transpose()?;
-        Ok(Stats { agents, suspended_until: suspension.flatten() })
+        let shared = if only.is_none() { self.shared(&totals, now)? } else { Vec::new() };
+        Ok(Stats { agents, shared, suspended_until: suspension.flatten() })
     }
 
     /// `scope` is the agent `name` itself, or one of its purses.
@@ -337,22 +341,26 @@ impl AgentStats {
         let at = account.last_refusal().and_then(|refusal| now.to_wall(refusal.at));
         let last = Block::last(records, account, now)?.zip(at);
         self.last_refusal = last.map(|(block, at)| LastRefusal { at, block });
-        for id in applied(account) {
-            let limit = records.limit(id)?;
-            let number = |amount: u64| match limit.meter() {
-                Meter::Usd => dollars(amount).into(),
-                _ => amount.into(),
-            };
-            let left = limit.capacity();
-            self.limits.push(LimitStats {
-                limit: Records::key_of(limit).to_string(),
-                scope: blocks::scope_of(records, limit)?,
-                rate: number(limit.rate.get()),
-                left: (limit.shape() == Shape::Allowance).then(|| number(left)),
-                renews_at: blocks::renewal(limit),
-            });
-        }
+        self.limits =
+            applied(account).map(|id| LimitStats::of(records, id)).collect::<Result<_>>()?;
         Ok(())
+    }
+}
+
+impl LimitStats {
+    pub(super) fn of(records: &Records, id: LimitId) -> Result<Self> {
+        let limit = records.limit(id)?;
+        let number = |amount: u64| match limit.meter() {
+            Meter::Usd => dollars(amount).into(),
+            _ => amount.into(),
+        };
+        Ok(Self {
+            limit: Records::key_of(limit).to_string(),
+            scope: blocks::scope_of(records, limit)?,
+            rate: number(limit.rate.get()),
+            left: (limit.shape() == Shape::Allowance).then(|| number(limit.capacity())),
+            renews_at: blocks::renewal(limit),
+        })
     }
 }
 

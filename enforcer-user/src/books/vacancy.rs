@@ -20,6 +20,10 @@ pub(crate) struct Vacancy<'a> {
 }
 
 impl Accounts {
+    pub(super) fn has_spare(&self, need: Places) -> bool {
+        need.fit_in(self.directory.free().less(RESERVE))
+    }
+
     pub(crate) fn vacancy(&self) -> Result<Vacancy<'_>> {
         let mut taken = BTreeMap::<_, Places>::new();
         for (scope, &id) in self.directory.accounts() {
@@ -39,7 +43,7 @@ impl Vacancy<'_> {
         let Accounts { directory, records, .. } = self.accounts;
         let mut need = Places::default();
         for (scope, limits) in policy.limits_of([(name, agent)].into_iter()) {
-            if matches!(scope.kind, Kind::Agent | Kind::Purse | Kind::Namespace) {
+            if matches!(scope.kind, Kind::Agent | Kind::Purse | Kind::Namespace | Kind::User) {
                 need = need.plus(directory.lacks(records, &scope, limits)?);
             }
         }

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 use anyhow::{Context as _, Result};
 
 use super::print;
-use crate::policy::{self, Kind, Name, Policy};
+use crate::policy::{self, Kind, Name, Policy, Portion, Priority};
 use crate::text::list;
 
 /// Validate a policy, and show the limits that it comes to
@@ -35,6 +35,9 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
             Some(agent) => {
                 let egress = agent.allowlist.iter().map(|_| ", allowlist".to_owned());
                 let team = agent.team.iter().map(|team| format!(", team {team}"));
+                let user = agent.user.iter().map(|user| format!(", user {user}"));
+                let priority =
+                    (agent.priority != Priority::Normal).then(|| format!(", {}", agent.priority));
                 let cgroups = agent.cgroups.iter().map(|path| path.as_str());
                 let place = if agent.is_placed() {
                     list(cgroups.chain(agent.interfaces.iter().map(String::as_str)))
@@ -43,19 +46,43 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
                 } else {
                     "by label, or under `run`".into()
                 };
-                format!(" ({place}{})", team.chain(egress).collect::<String>())
+                format!(
+                    " ({place}{})",
+                    team.chain(user).chain(priority).chain(egress).collect::<String>()
+                )
             }
             None if scope.kind == Kind::Purse => continue,
             None if scope.kind == Kind::Tool => {
                 format!(" (for each agent: {})", policy.tools[&scope.name].limits_per_agent)
             }
-            None if limits.iter().next().is_none() && limits.concurrency().is_none() => continue,
+            None if limits.is_empty() => continue,
+            None if scope.kind == Kind::Provider => {
+                let headroom = policy.providers[&scope.name].accounts.headroom;
+                headroom
+                    .filter(|&it| it != Portion::ALL)
+                    .map(|it| format!(" (with headroom {it})"))
+                    .unwrap_or_default()
+            }
             None => String::new(),
         };
         print(format_args!("  {scope}{notes}: {limits}"))?;
     }
     if let Some(limits) = policy.limits_of_any_namespace() {
         print(format_args!("  each other namespace: {limits}"))?;
+    }
+    if let Some(limits) = policy.users.limits_of_any() {
+        print(format_args!("  each other user: {limits}"))?;
+    }
+    for (name, provider) in
+        policy.providers.iter().filter(|(_, it)| !it.accounts.limits_per_key.is_empty())
+    {
+        print(format_args!(
+            "  each other key of provider {name}: {}",
+            provider.accounts.limits_per_key
+        ))?;
+    }
+    for promise in policy.promises() {
+        print(format_args!("  {promise}"))?;
     }
     if !policy.discovery.is_empty() {
         print(format_args!("  labels from {}", list(&policy.discovery)))?;

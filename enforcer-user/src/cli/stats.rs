@@ -123,6 +123,9 @@ fn table(stats: &Stats, exposure: &Exposure, now: Timestamp) -> String {
             notes += &format!("\n{name}: {}", strays.advice(agent.dry_run));
         }
     }
+    notes.extend(
+        stats.shared.iter().filter_map(|it| it.remark(now)).map(|remark| format!("\n{remark}")),
+    );
     notes.extend(exposure::warnings(exposure).map(|warning| format!("\n{warning}")));
     for (at, column) in table.column_iter_mut().enumerate() {
         column.set_padding((0, 2));

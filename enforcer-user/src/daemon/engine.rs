@@ -13,6 +13,7 @@ use super::memory::Memory;
 use super::metering::Metering;
 use super::monitor::Monitors;
 use super::overlap::Overlap;
+use super::sharing;
 use super::source::Source;
 use crate::books::Accounts;
 use crate::containers::Containers;
@@ -48,6 +49,8 @@ pub(super) struct Engine {
     pub(super) guarding: Guarding,
     pub(super) problems: BTreeMap<Duty, String>,
     pub(super) unresolved: Vec<String>,
+    /// A warning about rates that the kernel cannot share out.
+    pub(super) unshared: Option<String>,
     pub(super) over_soft_budget: BTreeMap<(Name, LimitKey), String>,
     pub(super) lookups: Lookups,
     resolved: Resolved,
@@ -116,6 +119,7 @@ impl Engine {
             guarding: Guarding::open(pins)?,
             problems: BTreeMap::new(),
             unresolved: Vec::new(),
+            unshared: None,
             over_soft_budget: BTreeMap::new(),
             lookups,
             resolved,
@@ -244,13 +248,9 @@ impl Engine {
             runs: self.runs.clone(),
         };
         memory.store(&self.accounts.ledger)?;
-        self.metering.teller.rearrange(|desk| {
+        self.unshared = self.metering.teller.rearrange(|desk| {
             self.accounts.provision(policy, &agents, now)?;
-            let limited = policy.limits_of(agents.iter()).filter_map(|(scope, limits)| {
-                self.accounts.directory.find(&scope).zip(limits.concurrency())
-            });
-            desk.set_concurrency(limited.collect());
-            anyhow::Ok(())
+            sharing::plan(desk, &self.accounts, policy, &agents)
         })?;
         self.metering.configure(&self.source, &agents, &self.accounts, &mut self.lookups)?;
 
@@ -269,6 +269,7 @@ impl Engine {
         self.lookups.set_names(records, providers.name_rows(policy))?;
         self.lookups.set_listings(records, &providers.listings(&self.resolved))?;
         self.agents = agents;
+        self.share_out(now);
         self.lay_out(now)?;
         self.listen(now)?;
         self.place()?;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use enforcer_common::Nanos;
+use tokio::sync::mpsc;
 
 use super::ca::Ca;
 use super::source::Source;
@@ -14,7 +15,7 @@ use crate::discovery::Providers;
 use crate::folders::Folders;
 use crate::kernel::{Cgroups, Lookups, Pins, Records};
 use crate::policy::{Agent, CgroupPath, Name};
-use crate::proxy::{Proxy, Teller, View};
+use crate::proxy::{Application, Proxy, Teller, View};
 
 /// Above the range that Linux takes clients' ports from.
 const PORTS: std::ops::Range<u64> = 61_000..65_535;
@@ -29,6 +30,9 @@ pub(super) struct Metering {
     pub(super) teller: Arc<Teller>,
     /// Started with the first metered agent, so that kernel mode alone pays nothing for it.
     pub(super) proxy: Option<Proxy>,
+    /// What calls ask of the daemon, and the proxy's end of that.
+    pub(super) applications: mpsc::Receiver<Application>,
+    applicants: mpsc::Sender<Application>,
     pins: Pins,
     pub(super) ca: Ca,
     /// The listeners of the daemon before this one, until there is a proxy to take them.
@@ -42,7 +46,10 @@ pub(super) struct Metering {
 impl Metering {
     pub(super) fn new(folders: &Folders, handed_over: Vec<OwnedFd>) -> Result<Self> {
         let pins = &Pins::at(&folders.pin_dir);
+        let (applicants, applications) = mpsc::channel(256);
         Ok(Self {
+            applications,
+            applicants,
             teller: Arc::new(Teller::new(Records::open(pins)?)),
             proxy: None,
             pins: pins.clone(),
@@ -72,7 +79,13 @@ impl Metering {
         match (&self.proxy, &self.cgroups) {
             (Some(proxy), _) => proxy.set_view(view()?),
             (None, Some(_)) => {
-                self.proxy = Some(Proxy::start(&self.teller, &self.pins, view()?, handed_over)?)
+                self.proxy = Some(Proxy::start(
+                    &self.teller,
+                    &self.pins,
+                    view()?,
+                    handed_over,
+                    self.applicants.clone(),
+                )?)
             }
             (None, None) => {}
         }
@@ -152,6 +165,8 @@ impl Metering {
         }
         // The kernel stops steering first, since closing a listener resets what waits on it.
         let _ = lookups.set_networks(&BTreeMap::new());
+        self.applications.close();
+        while self.applications.try_recv().is_ok() {}
         if let Some(mut proxy) = self.proxy.take() {
             proxy.drain().await;
         }

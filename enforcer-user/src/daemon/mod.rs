@@ -14,6 +14,7 @@ mod overlap;
 mod reach;
 mod runs;
 mod serve;
+mod sharing;
 mod source;
 mod status;
 mod upkeep;

@@ -55,7 +55,9 @@ impl Engine {
         warnings.extend(proxy.flat_map(Proxy::notes));
         warnings.extend(self.over_soft_budget.values().cloned());
         warnings.extend(self.source.policy.advice(self.agents.iter()));
-        warnings.extend(self.unresolved.iter().chain(self.closer.trouble()).cloned());
+        warnings.extend(
+            self.unresolved.iter().chain(&self.unshared).chain(self.closer.trouble()).cloned(),
+        );
         for fault in Fault::ALL {
             let times = self.accounts.records.config()?.faults(fault).get();
             warnings.extend(

@@ -29,6 +29,12 @@ impl Engine {
             self.over_soft_budget.clear();
         }
         self.report(Duty::Budgets, outcome.map(drop));
+        if !self.problems.contains_key(&Duty::Hooks)
+            && self.accounts.have_conditions_changed(&self.source.policy, now)
+        {
+            let outcome = self.apply(now);
+            self.report(Duty::Hooks, outcome);
+        }
         if self.metering.beat(&self.accounts.records, now.boot).unwrap_or(true) {
             let outcome = self.listen(now);
             self.report(Duty::Listeners, outcome);
@@ -71,8 +77,14 @@ impl Engine {
     /// A draining daemon still knows agents by their old ids, so none is reused meanwhile.
     fn reclaim(&mut self, now: Now) -> Result<()> {
         let named = self.lookups.cgroups();
-        let is_needed = |id| self.is_overlapping || named.values().any(|&it| it == id);
-        if self.accounts.reclaim(is_needed, self.containers.is_crowded(), now)? {
+        let has_freed = self.metering.teller.with_desk(|desk| {
+            let awaited = desk.awaited();
+            let is_needed = |id| {
+                self.is_overlapping || awaited.contains(&id) || named.values().any(|&it| it == id)
+            };
+            self.accounts.reclaim(is_needed, self.containers.is_crowded(), now)
+        });
+        if has_freed? {
             if self.containers.is_crowded() {
                 let outcome = self.apply(now);
                 self.report(Duty::Hooks, outcome);

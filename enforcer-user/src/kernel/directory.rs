@@ -13,8 +13,8 @@ use enforcer_common::limit::Shape;
 use enforcer_common::{AccountId, LimitId};
 
 use super::Records;
-use crate::policy::{Algorithm, LimitKey, Limits, Quota, Scope};
-use crate::quota::{Now, applied};
+use crate::policy::{LimitKey, Limits, Scope};
+use crate::quota::{Now, applied, configure};
 
 pub(crate) struct Directory {
     accounts: BTreeMap<Scope, AccountId>,
@@ -118,6 +118,10 @@ impl Directory {
         account.learned.set(0);
         account.conduits.set(0);
         account.under_way.set(0);
+        account.user.set(0);
+        account.returns_at.set(0);
+        account.shares_until.set(0);
+        account.pushback.until.set(0);
         account.suspended_until.set(records.config()?.suspended_until.get());
         account.gate.open_until.set(0);
         account.last_active.set(now.boot.0);
@@ -164,7 +168,7 @@ impl Directory {
                 Some(&id) => id,
                 None => self.new_limit(records, owner, key, quota.shape(key))?,
             };
-            configure(records, id, key, quota, now)?;
+            configure(records.limit(id)?, key, quota, now);
             ids.push(id);
         }
         Ok(ids)
@@ -209,29 +213,12 @@ impl Directory {
         limit.window.reset();
         limit.allowance.reset();
         limit.held.set(0);
+        limit.lane().set(0);
         if shape == Shape::Window {
             records.ring(id)?.reset();
         }
         Ok(id)
     }
-}
-
-fn configure(records: &Records, id: LimitId, key: LimitKey, quota: Quota, now: Now) -> Result<()> {
-    let limit = records.limit(id)?;
-    match (quota.shape(key), key.period.length()) {
-        (Shape::Bucket, Some(period)) => {
-            limit.bucket.configure(quota.rate, period, quota.burst, now.boot)
-        }
-        (Shape::Window, Some(period)) if quota.algorithm == Algorithm::FixedWindow => {
-            limit.window.configure_fixed(quota.rate, period, now.booted());
-        }
-        (Shape::Window, Some(period)) => limit.window.configure_sliding(quota.rate, period),
-        // Due for a refill, which works out the new balance from the ledger.
-        _ if limit.rate.get() != quota.rate => limit.allowance.renews_at.set(0),
-        _ => {}
-    }
-    limit.rate.set(quota.rate);
-    Ok(())
 }
 
 /// Ids that stay keep their places, so a hook that is walking the list meets each of them once.

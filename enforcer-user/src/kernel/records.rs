@@ -108,7 +108,7 @@ impl Records {
     /// Whether a limit is as a new one would be. A budget always is, since the ledger refills it.
     pub(crate) fn is_at_rest(&self, id: LimitId, now: Nanos) -> Result<bool> {
         let limit = self.limit(id)?;
-        let all = Ask { need: limit.capacity(), take: 0 };
+        let all = Ask::peek(limit.capacity());
         Ok(match limit.shape() {
             Shape::Allowance => true,
             Shape::Bucket => limit.bucket.is_full(now),

@@ -80,6 +80,8 @@ pub(crate) struct Spend {
 #[derive(Clone, Debug)]
 pub(crate) struct Entry {
     pub(crate) spend: Spend,
+    /// The user whom the agent works for. It is their usage too.
+    pub(crate) user: Option<Scope>,
     pub(crate) at: Timestamp,
     pub(crate) mark: Mark,
 }
@@ -157,7 +159,7 @@ impl Ledger {
             ", ?".repeat(COLUMNS.len()),
         );
         self.write(|db| {
-            for Entry { spend, at, mark } in entries {
+            for Entry { spend, user, at, mark } in entries {
                 let [kind, name] = key(&spend.scope);
                 db.prepare_cached(
                     "INSERT INTO accounts (kind, name, mark, serial, held) VALUES (?1, ?2, ?3, ?4, ?5) \
@@ -171,15 +173,12 @@ impl Ledger {
                     serde_json::to_string(&mark.held)?
                 ])?;
                 let day = zone.to_datetime(*at).date().to_string();
-                let head = [
-                    kind,
-                    name,
-                    day.into(),
-                    team_value(spend.team.as_ref()),
-                    at.as_millisecond().into(),
-                ];
-                let values = head.into_iter().chain(spend.usage.0.map(Value::from));
-                db.prepare_cached(&upsert)?.execute(params_from_iter(values))?;
+                let of_user = user.iter().map(|user| (key(user), None));
+                for ([kind, name], team) in [([kind, name], spend.team.as_ref())].into_iter().chain(of_user) {
+                    let head = [kind, name, day.clone().into(), team_value(team), at.as_millisecond().into()];
+                    let values = head.into_iter().chain(spend.usage.0.map(Value::from));
+                    db.prepare_cached(&upsert)?.execute(params_from_iter(values))?;
+                }
             }
             Ok(())
         })

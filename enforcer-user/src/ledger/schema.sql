@@ -1,6 +1,7 @@
 -- Format 1. `PRAGMA user_version` holds the number.
 
 -- Every agent, provider and tool that was ever seen. A `purse`, named TOOL/AGENT, is an agent's use of a tool.
+-- So are users, and a provider's accounts and models, once they have limits.
 CREATE TABLE accounts (
     kind   TEXT    NOT NULL,
     name   TEXT    NOT NULL,

@@ -13,6 +13,7 @@ fn usage(scale: i64) -> Usage {
 
 fn entry(at: &str, scale: i64) -> Entry {
     Entry {
+        user: None,
         spend: Spend { scope: agent(), team: None, usage: usage(scale) },
         at: at.parse().unwrap(),
         mark: Mark { serial: u64::MAX, counters: usage(scale), held: HELD },

@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use enforcer_common::Meter;
 use enforcer_common::account::Mode;
 
-use super::{Agent, Agents, Name, Policy, Scope};
+use super::{
+    Agent, Agents, Condition, Kind, LimitKey, Limits, Name, Policy, Portion, Provider, Scope,
+};
 use crate::text::list;
 
 impl Policy {
@@ -26,6 +28,18 @@ impl Policy {
         let mut opaque: Vec<_> = hosts.filter(|host| is_metering && host.is_opaque()).collect();
         opaque.sort_by_key(|host| !host.is_written());
         let falling_back = agents.clone().filter(|(_, agent)| agent.mode == Mode::MeteredOrKernel);
+        let only_metered = |test: fn(&Provider) -> bool| {
+            let has_others = in_kernel.clone().next().is_some();
+            let found = self.providers.iter().filter(|(_, provider)| has_others && test(provider));
+            list(found.map(|(name, _)| Scope::new(Kind::Provider, name)))
+        };
+        let leaky = self.commons(in_kernel.clone()).into_iter().filter(|commons| {
+            !commons.agents.is_empty()
+                && commons
+                    .limits
+                    .iter()
+                    .any(|(key, it)| key.is_rate() && it.burst == 1 && it.rate > 1)
+        });
         let mut advice = self.surprises(agents.clone());
         advice.extend(warnings([
             (
@@ -33,6 +47,18 @@ impl Policy {
                 "inferred from the turns of a connection, which HTTP/2 blurs",
             ),
             (keys(Meter::is_estimated), "enforced on an estimate from bytes"),
+            (
+                only_metered(|provider| provider.accounts.has_limits()),
+                "the kernel sees no key or model, so limits on accounts and models count only metered agents",
+            ),
+            (
+                list(in_kernel.clone().filter(|_| self.has_ceilings()).map(|(name, _)| Scope::agent(name))),
+                "the kernel cannot read a provider's 429 or the limits that it announces; it backs off only when a metered agent is told to",
+            ),
+            (
+                list(leaky.map(|commons| commons.scope)),
+                "a bucket with a burst of 1 cannot keep a turn for a held packet, so agents in kernel mode share it poorly; use `sliding-window`",
+            ),
             (
                 list(opaque.iter().map(|host| host.as_str())),
                 "these hosts want a client certificate, so calls to them are judged as in kernel mode",
@@ -43,6 +69,13 @@ impl Policy {
             ),
         ]));
         advice
+    }
+
+    /// Whether the policy shows that it is meant to keep within what some provider allows.
+    fn has_ceilings(&self) -> bool {
+        self.providers.values().any(|provider| {
+            !provider.limits.is_empty() || provider.accounts.headroom != Some(Portion::ALL)
+        })
     }
 
     /// The warnings that do not follow from kernel mode itself.
@@ -57,8 +90,15 @@ impl Policy {
         let shares_concurrency = |name: &Name, agent: &Agent| {
             let providers = self.destinations().flat_map(|(_, p)| [&p.limits, &p.limits_per_agent]);
             let mut all =
-                self.shared_by(name, agent.team.as_ref()).chain([&agent.limits]).chain(providers);
-            all.any(|limits| limits.concurrency().is_some())
+                self.applying_to(name, agent).chain(providers).flat_map(Limits::in_each_case);
+            all.any(|(_, limits)| limits.concurrency().is_some())
+        };
+        let needs_plaintext = |agent: &Agent| {
+            agent.retries.most != 0 || !agent.fallbacks.is_empty() || agent.coalesces
+        };
+        let never_slows = |name: &Name, agent: &Agent| {
+            agent.limits.conditions().any(|condition| matches!(condition, Condition::Spent(_)))
+                && self.applying_to(name, agent).flat_map(Limits::keys).all(LimitKey::is_rate)
         };
         warnings([
             (those(&|_, agent| agent.dry_run), "dry run, so nothing is refused"),
@@ -71,6 +111,19 @@ impl Policy {
                 those(&|name, agent| !agent.mode.is_metered() && shares_concurrency(name, agent)),
                 "`concurrency` is not enforced, because the kernel cannot see when a call ends; it needs `mode: metered`",
             ),
+            (
+                those(&|_, agent| !agent.mode.is_metered() && needs_plaintext(agent)),
+                "`retries`, `fallback` and `coalesce` have no effect, because the kernel cannot read a call; they need `mode: metered`",
+            ),
+            (
+                those(&|_, agent| !agent.mode.is_metered() && self.users.limits_of_any().is_some() && agent.user.is_none()),
+                "the kernel cannot read `X-User-Id`, so no user's limits apply without the `user` key",
+            ),
+            (
+                those(&|name, agent| self.has_minimum_in_vain(name, agent)),
+                "no team, namespace, org or provider has a limit with the key of its `minimum`, so that has no effect",
+            ),
+            (those(&never_slows), "no budget for a day or a month applies, so `when-spent` has no effect"),
             (
                 those(&|name, agent| agent.model_price.is_none() && has_estimated_usd(name, agent)),
                 "no model is named, so dollars assume $3 in and $15 out for a million tokens",

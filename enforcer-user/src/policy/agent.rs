@@ -11,11 +11,14 @@ use super::amount::{NANODOLLARS, read_share, read_tokens};
 use super::breakers::{BreakerRule, BreakerSettings};
 use super::egress::{Allowlist, read_interface};
 use super::field::{Field, Read};
+use super::name::among;
 use super::price::Price;
+use super::recovery::{Fallbacks, Retries};
+use super::sharing::{Minimum, Priority};
 use super::tree::Node;
-use super::{Algorithm, CgroupPath, LimitKey, Limits, Name, Policy, PolicyError, Quota, nearest};
+use super::{Algorithm, CgroupPath, LimitKey, Limits, Name, Policy, PolicyError, Quota};
 
-pub(super) const KEYS: [&str; 17] = [
+pub(super) const KEYS: [&str; 23] = [
     "cgroup",
     "sidecar",
     "interface",
@@ -33,6 +36,12 @@ pub(super) const KEYS: [&str; 17] = [
     "on-daemon-down",
     "on-short-budget",
     "default-max-output",
+    "profile",
+    "priority",
+    "minimum",
+    "retries",
+    "fallback",
+    "coalesce",
 ];
 
 const DEFAULT_MAX_OUTPUT: u64 = 16_384;
@@ -71,7 +80,13 @@ pub(crate) struct Agent {
     /// It has `allow` entries, and nothing says that its egress is open on purpose.
     pub(super) allows_in_vain: bool,
     pub(crate) team: Option<Name>,
+    pub(crate) user: Option<Name>,
     pub(crate) mode: Mode,
+    pub(crate) priority: Priority,
+    pub(crate) minimum: Minimum,
+    pub(crate) retries: Retries,
+    pub(crate) fallbacks: Fallbacks,
+    pub(crate) coalesces: bool,
     pub(crate) on_short_budget: OnShortBudget,
     /// The longest reply of a model whose own is not known, in tokens.
     pub(crate) default_max_output: u64,
@@ -112,7 +127,7 @@ impl Flags {
 
     /// Drops the flags that name something in a policy.
     pub(crate) fn drop_references(&mut self) {
-        self.0.retain(|key, _| key != "team" && key != "model");
+        self.0.retain(|key, _| !["team", "model", "profile"].contains(&key.as_str()));
     }
 
     fn tree(&self) -> Node {
@@ -121,6 +136,7 @@ impl Flags {
             let (section, node) = match key.as_str() {
                 "model" | "cache-share" => (&mut estimate, None),
                 key if Limits::is_key(key) => (&mut limits, serde_yaml::from_str(value).ok()),
+                "retries" | "fallback" => (&mut top, serde_yaml::from_str(value).ok()),
                 _ => (&mut top, None),
             };
             // A limit may be `{rate: 60, burst: 10}` here too.
@@ -142,7 +158,15 @@ pub(super) struct Settings {
     pub(super) has_allowlist: Option<bool>,
     pub(super) allowlist: Allowlist,
     pub(super) team: Option<Name>,
+    user: Option<Name>,
     pub(super) is_metered: Option<bool>,
+    priority: Option<Priority>,
+    minimum: Option<Minimum>,
+    retries: Option<Retries>,
+    fallbacks: Option<Fallbacks>,
+    coalesces: Option<bool>,
+    /// Lies below the other keys. [`Self::flatten`] moves it into them.
+    profile: Option<Box<Self>>,
     falls_back_to_kernel: Option<bool>,
     on_short_budget: Option<OnShortBudget>,
     default_max_output: Option<u64>,
@@ -161,7 +185,14 @@ impl Settings {
         for entry in field.entries()? {
             settings.read_entry(&entry, policy)?;
         }
-        Ok(settings)
+        Ok(settings.flatten())
+    }
+
+    pub(super) fn flatten(mut self) -> Self {
+        match self.profile.take() {
+            Some(profile) => profile.overlay(&self),
+            None => self,
+        }
     }
 
     /// Keys for many agents.
@@ -187,8 +218,16 @@ impl Settings {
         match entry.key {
             "cgroup" => self.cgroups = entry.each(CgroupPath::new)?,
             "team" => self.team = Some(entry.parse(|text| team(text, policy))?),
-            // No limit applies to a user yet, so there is nothing to keep.
-            "user" => entry.parse(Name::new).map(drop)?,
+            "user" => self.user = Some(entry.parse(Name::new)?),
+            "profile" => {
+                let find = |name: &str| policy.map(|policy| policy.profile(name)).transpose();
+                self.profile = entry.parse(find)?.map(Box::new);
+            }
+            "priority" => self.priority = Some(entry.one_of(&Priority::NAMES)?),
+            "minimum" => self.minimum = Some(Minimum::read(entry, policy)?),
+            "retries" => self.retries = Some(Retries::read(entry)?),
+            "fallback" => self.fallbacks = Some(Fallbacks::read(entry)?),
+            "coalesce" => self.coalesces = Some(entry.switch()?),
             "mode" => {
                 self.is_metered = Some(entry.one_of(&[("kernel", false), ("metered", true)])?);
             }
@@ -213,7 +252,10 @@ impl Settings {
             "max-wait" => self.max_wait = Some(entry.duration()?),
             "breakers" => self.breaker = BreakerSettings::read(entry)?,
             "estimate" => self.read_estimate(entry, policy)?,
-            "limits" => self.limits = Limits::read(entry, Algorithm::TokenBucket)?,
+            "limits" => {
+                let schedules = policy.map(|policy| &policy.schedules);
+                self.limits = Limits::read(entry, Algorithm::TokenBucket, schedules)?;
+            }
             key if Limits::is_key(key) => return Err(entry.error("belongs under `limits`")),
             _ => return Err(entry.unknown_key(&KEYS)),
         }
@@ -248,6 +290,12 @@ impl Settings {
         self.has_allowlist = top.has_allowlist.or(self.has_allowlist);
         self.allowlist.overlay(&top.allowlist);
         self.team = top.team.clone().or(self.team);
+        self.user = top.user.clone().or(self.user);
+        self.priority = top.priority.or(self.priority);
+        self.minimum = top.minimum.clone().or(self.minimum);
+        self.retries = top.retries.or(self.retries);
+        self.fallbacks = top.fallbacks.clone().or(self.fallbacks);
+        self.coalesces = top.coalesces.or(self.coalesces);
         self.is_metered = top.is_metered.or(self.is_metered);
         self.falls_back_to_kernel = top.falls_back_to_kernel.or(self.falls_back_to_kernel);
         self.on_short_budget = top.on_short_budget.or(self.on_short_budget);
@@ -305,7 +353,7 @@ impl Policy {
         for (period, dollars) in USD_DEFAULTS.into_iter().filter(|_| mode.is_metered()) {
             set_default(Meter::Usd, period, dollars * NANODOLLARS, Algorithm::FixedWindow);
         }
-        self.check_room(name, &all.limits, all.team.as_ref())?;
+        self.check_room(name, &all.limits, all.team.as_ref(), all.user.as_ref())?;
         let soft_budgets = (USD_DEFAULTS.into_iter())
             .filter(|&(period, _)| !all.limits.names(LimitKey::new(Meter::Usd, period)))
             .map(|(period, dollars)| (period, dollars * NANODOLLARS))
@@ -320,7 +368,13 @@ impl Policy {
                 && all.allowlist.has_entries(),
             allowlist: has_allowlist.then_some(all.allowlist),
             team: all.team,
+            user: all.user,
             mode,
+            priority: all.priority.unwrap_or_default(),
+            minimum: all.minimum.unwrap_or_default(),
+            retries: all.retries.unwrap_or_default(),
+            fallbacks: all.fallbacks.unwrap_or_default(),
+            coalesces: all.coalesces.unwrap_or(false),
             on_short_budget: all.on_short_budget.unwrap_or(OnShortBudget::AddLimit),
             default_max_output: all.default_max_output.unwrap_or(DEFAULT_MAX_OUTPUT),
             dry_run: all.dry_run.unwrap_or(false),
@@ -338,9 +392,12 @@ impl Policy {
         &self,
         name: &Name,
         team: Option<&Name>,
+        user: Option<&Name>,
     ) -> impl Iterator<Item = &Limits> {
         let namespace = self.namespace_of(name).map(|namespace| &namespace.limits);
-        [&self.org].into_iter().chain(team.and_then(|team| self.teams.get(team))).chain(namespace)
+        let user = user.and_then(|user| Some(self.users.find(user.as_str(), name, team).ok()??.1));
+        let team = team.and_then(|team| self.teams.get(team));
+        [Some(&self.org), team, namespace, user].into_iter().flatten()
     }
 
     pub(super) fn check_room(
@@ -348,8 +405,14 @@ impl Policy {
         name: &Name,
         own: &Limits,
         team: Option<&Name>,
+        user: Option<&Name>,
     ) -> Result<(), String> {
-        if self.shared_by(name, team).chain([own]).flat_map(Limits::iter).count() > MAX_APPLIED {
+        if let Some(Err(fault)) = user.map(|user| self.users.find(user.as_str(), name, team)) {
+            return Err(format!("its user, with its team in front: {fault}"));
+        }
+        if self.shared_by(name, team, user).chain([own]).flat_map(Limits::keys).count()
+            > MAX_APPLIED
+        {
             return Err(format!(
                 "at most {MAX_APPLIED} limits can apply to one agent, with those that it shares"
             ));
@@ -360,21 +423,20 @@ impl Policy {
     /// Whether any dollar limit applies to the agent.
     pub(super) fn counts_dollars(&self, name: &Name, agent: &Agent) -> bool {
         let providers = self.providers.values().map(|provider| &provider.limits);
-        let all = self.shared_by(name, agent.team.as_ref()).chain([&agent.limits]).chain(providers);
-        all.flat_map(Limits::iter).any(|(key, _)| key.meter == Meter::Usd)
+        let all = self.applying_to(name, agent).chain(providers);
+        all.flat_map(Limits::keys).any(|key| key.meter == Meter::Usd)
+    }
+
+    /// Its own limits and those that it shares, whichever provider it calls.
+    pub(super) fn applying_to<'a>(
+        &'a self,
+        name: &'a Name,
+        agent: &'a Agent,
+    ) -> impl Iterator<Item = &'a Limits> {
+        self.shared_by(name, agent.team.as_ref(), agent.user.as_ref()).chain([&agent.limits])
     }
 }
 
 fn team(text: &str, policy: Option<&Policy>) -> Result<Name, String> {
-    let name = Name::new(text)?;
-    match policy.map(|policy| &policy.teams) {
-        Some(teams) if teams.is_empty() => {
-            Err(format!("unknown team {text:?}; the policy has no `teams`"))
-        }
-        Some(teams) if !teams.contains_key(&name) => {
-            let known: Vec<_> = teams.keys().collect();
-            Err(format!("unknown team {text:?}{}", nearest(text, &known)))
-        }
-        _ => Ok(name),
-    }
+    policy.map_or_else(|| Name::new(text), |policy| among(text, "team", &policy.teams))
 }

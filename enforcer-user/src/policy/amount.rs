@@ -68,6 +68,40 @@ pub(super) fn read_share(text: &str) -> Result<u32, String> {
         .ok_or_else(|| format!("{text:?} is more than all; write a share such as 0.8 or 80%"))
 }
 
+/// A part of a whole, in thousandths.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Portion(u32);
+
+impl Portion {
+    pub(crate) const ALL: Self = Self::percent(100);
+
+    pub(crate) const fn percent(hundredths: u32) -> Self {
+        Self(hundredths * 10)
+    }
+
+    /// Rounded down.
+    pub(crate) fn of(self, whole: u64) -> u64 {
+        (u128::from(whole) * u128::from(self.0) / 1000) as u64
+    }
+
+    pub(crate) fn between(part: u64, whole: u64) -> Self {
+        Self((u128::from(part.min(whole)) * 1000 / u128::from(whole.max(1))) as u32)
+    }
+}
+
+impl std::fmt::Display for Portion {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{}%", f64::from(self.0) / 10.0)
+    }
+}
+
+pub(super) fn read_portion(text: &str) -> Result<Portion, String> {
+    match read_share(text) {
+        Ok(share @ 1..) => Ok(Portion(share)),
+        _ => Err(format!("{text:?} is not a share above 0 and up to 100%, such as 80% or 0.8")),
+    }
+}
+
 /// Writes an amount so that [`read_amount`] reads it back.
 pub(crate) fn show_amount(amount: u64, meter: Meter) -> String {
     match meter {

@@ -5,6 +5,7 @@ use enforcer_common::{Meter, Period};
 
 use super::agent::Settings;
 use super::field::{Field, Read};
+use super::sharing::Minimum;
 use super::{Agent, BreakerRule, LimitKey, Name, Policy};
 
 /// Laid over the defaults, it gives the loosest agent that labels can make.
@@ -24,6 +25,7 @@ impl Ceiling {
                 _ => ceiling.settings.read_entry(&entry, Some(policy))?,
             }
         }
+        ceiling.settings = ceiling.settings.flatten();
         ceiling.settings.refuse_claims(field)?;
         Ok(ceiling)
     }
@@ -57,6 +59,11 @@ impl Policy {
         strict.mode = std::cmp::max_by_key(agent.mode, bound.mode, |&mode| strictness(mode));
         strict.dry_run &= bound.dry_run;
         strict.team = bound.team.clone().or(strict.team);
+        strict.user = bound.user.clone().or(strict.user);
+        strict.priority = agent.priority.min(bound.priority);
+        if agent.minimum != bound.minimum {
+            strict.minimum = Minimum::default();
+        }
         strict.default_max_output = agent.default_max_output.max(bound.default_max_output);
         strict.breaker = agent.breaker.into_iter().chain(bound.breaker).reduce(stricter_breaker);
         match (&mut strict.allowlist, &bound.allowlist) {
@@ -72,13 +79,16 @@ impl Policy {
         if !keeps_price {
             (strict.model_price, strict.cache_share) = (bound.model_price, bound.cache_share);
         }
-        self.check_room(name, &strict.limits, strict.team.as_ref())?;
+        self.check_room(name, &strict.limits, strict.team.as_ref(), strict.user.as_ref())?;
 
         let mode = if agent.mode.is_metered() { "on-daemon-down" } else { "mode" };
         let kept = [
             (mode, agent.mode == strict.mode),
             ("dry-run", agent.dry_run == strict.dry_run),
             ("team", agent.team == strict.team),
+            ("user", agent.user == strict.user),
+            ("priority", agent.priority == strict.priority),
+            ("minimum", agent.minimum == strict.minimum),
             ("default-max-output", agent.default_max_output == strict.default_max_output),
             ("breakers", agent.breaker == strict.breaker),
             ("egress", agent.allowlist.is_some() == strict.allowlist.is_some()),

@@ -1,12 +1,12 @@
 //! A value together with its place, so that every error can say where it is.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use jiff::SignedDuration;
 
 use super::tree::Node;
-use super::{PolicyError, nearest};
+use super::{Name, PolicyError, nearest};
 
 pub(super) type Read<T> = Result<T, PolicyError>;
 
@@ -84,6 +84,17 @@ impl<'a> Field<'a> {
         }
         own.extend(merged.into_iter().filter(|field| seen.insert(field.key)));
         Ok(own)
+    }
+
+    /// The entries of a map whose keys are names.
+    pub(super) fn named(&self) -> Read<BTreeMap<Name, Self>> {
+        let mut all = BTreeMap::new();
+        for entry in self.entries()? {
+            if all.insert(entry.parse_key(Name::new)?, entry.clone()).is_some() {
+                return Err(entry.error("duplicate key; it is already set above"));
+            }
+        }
+        Ok(all)
     }
 
     /// The items of a list. A single value counts as a list of one.

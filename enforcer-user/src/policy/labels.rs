@@ -13,6 +13,7 @@ use super::tree::Node;
 use super::{Agent, LimitKey, Limits, Name, Policy, nearest};
 
 const AGENT: &str = "agent";
+const PROFILE: &str = "profile";
 const UNNAMED: &str = "unnamed";
 const ESTIMATE: [&str; 2] = ["model", "cache-share"];
 /// These keep one container from filling the maps or the daemon's memory.
@@ -168,6 +169,7 @@ impl Policy {
         held.dedup();
         let is_asked = |key: &String| match key.as_str() {
             "estimate" => ESTIMATE.iter().chain(&["estimate"]).any(|key| keys.contains(key)),
+            _ if keys.contains(PROFILE) => true,
             key => keys.contains(key) || (Limits::is_key(key) && keys.contains("limits")),
         };
         held.retain(is_asked);
@@ -186,7 +188,9 @@ impl Policy {
         if labels.0.len() > MOST_LABELS {
             return wishes.faults.push(format!("there are over {MOST_LABELS} `enforcer/` labels"));
         }
-        for (key, group) in labels.groups() {
+        let mut groups = Vec::from_iter(labels.groups());
+        groups.sort_by_key(|&(key, _)| key != PROFILE);
+        for (key, group) in groups {
             let read = tree(&group).and_then(|node| match key {
                 "sidecar" => {
                     let sidecars = read_containers(&Field::root(&node));
@@ -214,6 +218,9 @@ impl Policy {
             "cgroup" | "interface" => {
                 return Err("only the policy can say that, since it may be another's".into());
             }
+            "minimum" => {
+                return Err("only the policy can promise that, since others give it up".into());
+            }
             _ if ESTIMATE.contains(&key) => under("estimate", under(key, node)),
             _ if Settings::is_key(key) => under(key, node),
             _ if Limits::is_key(key) || key.contains("-per-") => under("limits", under(key, node)),
@@ -235,11 +242,13 @@ impl Policy {
             || members.clone().any(|(member, _)| member.namespace() == name.namespace());
         let is_anothers =
             self.namespaces.values().any(grants) || members.any(|(it, _)| it.namespace().is_some());
-        let windows =
-            wishes.limits.iter().filter(|&(key, quota)| quota.shape(key) == Shape::Window);
+        let windows = wishes.limits.in_each_case().flat_map(|(_, limits)| {
+            let windows = limits.iter().filter(|&(key, quota)| quota.shape(key) == Shape::Window);
+            windows.map(|(key, _)| key).collect::<Vec<_>>()
+        });
         if is_anothers && !is_own {
             Err("that team is another namespace's".into())
-        } else if windows.count() > MOST_WINDOWS {
+        } else if windows.collect::<BTreeSet<_>>().len() > MOST_WINDOWS {
             Err(format!("labels can set at most {MOST_WINDOWS} sliding or fixed windows"))
         } else if wishes.allowlist.len() > MOST_ALLOWED {
             Err(format!("labels can allow at most {MOST_ALLOWED} destinations"))

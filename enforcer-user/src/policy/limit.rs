@@ -1,14 +1,18 @@
 //! The `limits` of any scope.
 
+mod conditional;
+
 use std::collections::BTreeMap;
 use std::fmt;
 
 use enforcer_common::limit::{Shape, Window};
 use enforcer_common::{Meter, Period};
 
-use super::PolicyError;
-use super::amount::{read_amount, show_amount};
+pub(crate) use conditional::Condition;
+
+use super::amount::{Portion, read_amount, show_amount};
 use super::field::{Field, Read};
+use super::{PolicyError, Schedules};
 
 const CONCURRENCY: &str = "concurrency";
 
@@ -26,6 +30,11 @@ impl LimitKey {
 
     pub(crate) fn all() -> impl Iterator<Item = Self> {
         (Meter::ALL.into_iter()).flat_map(|meter| Period::ALL.map(|period| Self { meter, period }))
+    }
+
+    /// Not a budget for a day or a month.
+    pub(crate) fn is_rate(self) -> bool {
+        self.period.length().is_some()
     }
 
     fn words(self) -> (&'static str, &'static str) {
@@ -46,7 +55,7 @@ impl LimitKey {
         (meter, period)
     }
 
-    fn named(name: &str) -> Option<Self> {
+    pub(super) fn named(name: &str) -> Option<Self> {
         let words = name.split_once("-per-")?;
         Self::all().find(|key| key.words() == words)
     }
@@ -120,11 +129,16 @@ pub(crate) struct Limits {
     quotas: BTreeMap<LimitKey, Option<Quota>>,
     /// The same for `concurrency`, if it is named.
     concurrency: Option<Option<u64>>,
+    conditional: BTreeMap<Condition, Self>,
 }
 
 impl Limits {
     /// `default` is the algorithm for periods of up to an hour.
-    pub(super) fn read(field: &Field, default: Algorithm) -> Read<Self> {
+    pub(super) fn read(
+        field: &Field,
+        default: Algorithm,
+        schedules: Option<&Schedules>,
+    ) -> Read<Self> {
         let mut limits = Self::default();
         for entry in field.entries()? {
             let unlimited = matches!(entry.text(), Ok(v) if v.eq_ignore_ascii_case("unlimited"));
@@ -134,6 +148,8 @@ impl Limits {
             } else if entry.key == CONCURRENCY {
                 let most = (!unlimited).then(|| entry.parse(|t| read_amount(t, Meter::Requests)));
                 limits.concurrency = Some(most.transpose()?);
+            } else if conditional::KEYS.contains(&entry.key) {
+                limits.read_conditional(&entry, default, schedules)?;
             } else {
                 return Err(unknown_limit(&entry));
             }
@@ -142,7 +158,7 @@ impl Limits {
     }
 
     pub(super) fn is_key(name: &str) -> bool {
-        LimitKey::named(name).is_some() || name == CONCURRENCY
+        LimitKey::named(name).is_some() || name == CONCURRENCY || conditional::KEYS.contains(&name)
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = (LimitKey, Quota)> {
@@ -160,11 +176,38 @@ impl Limits {
     }
 
     pub(super) fn has(&self, key: LimitKey) -> bool {
-        self.quotas.get(&key).is_some_and(Option::is_some)
+        self.rate_of(key).is_some()
+    }
+
+    pub(super) fn rate_of(&self, key: LimitKey) -> Option<u64> {
+        Some(self.quotas.get(&key)?.as_ref()?.rate)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.iter().next().is_none() && self.concurrency().is_none() && self.conditional.is_empty()
+    }
+
+    /// Dollars stay as they are, since no provider has a ceiling in those.
+    pub(super) fn keep_to(&mut self, headroom: Portion) {
+        let part = |whole: u64| headroom.of(whole).max(whole.min(1));
+        let scaled = self.quotas.iter_mut().filter(|(key, _)| key.meter != Meter::Usd);
+        for quota in scaled.filter_map(|(_, quota)| quota.as_mut()) {
+            (quota.rate, quota.burst) = (part(quota.rate), part(quota.burst));
+        }
+        self.concurrency = self.concurrency.map(|most| most.map(part));
+        self.conditional.values_mut().for_each(|limits| limits.keep_to(headroom));
     }
 
     /// Makes each limit at least as strict as `bound`'s. Returns the keys that it changed.
     pub(super) fn tighten(&mut self, bound: &Self) -> Vec<String> {
+        let mut changed = self.tighten_plainly(bound);
+        if self.tighten_conditional(bound) {
+            changed.extend(conditional::KEYS.map(String::from));
+        }
+        changed
+    }
+
+    fn tighten_plainly(&mut self, bound: &Self) -> Vec<String> {
         let mut changed = Vec::new();
         for (key, bound) in bound.iter() {
             let own = self.quotas.entry(key).or_default();
@@ -197,6 +240,7 @@ impl Limits {
     }
 
     pub(super) fn overlay(&mut self, top: &Self) {
+        self.overlay_conditional(top);
         self.quotas.extend(&top.quotas);
         self.concurrency = top.concurrency.or(self.concurrency);
     }
@@ -214,14 +258,17 @@ impl fmt::Display for Limits {
         };
         let concurrency = self.concurrency().map(|most| format!("{CONCURRENCY} {most}"));
         match self.iter().map(show).chain(concurrency).collect::<Vec<_>>().join(", ").as_str() {
-            "" => f.write_str("no limits"),
-            all => f.write_str(all),
+            "" => f.write_str("no limits")?,
+            all => f.write_str(all)?,
         }
+        self.conditional.iter().try_for_each(|(case, limits)| write!(f, "; {case}, {limits}"))
     }
 }
 
-fn unknown_limit(entry: &Field) -> PolicyError {
-    let names = LimitKey::all().map(|key| key.to_string()).chain([CONCURRENCY.into()]);
+pub(super) fn unknown_limit(entry: &Field) -> PolicyError {
+    let names = LimitKey::all()
+        .map(|key| key.to_string())
+        .chain([CONCURRENCY].into_iter().chain(conditional::KEYS).map(String::from));
     // Providers' own abbreviations are nearer in spelling to keys that mean something else.
     let names: Vec<_> = match entry.key.to_ascii_lowercase().as_str() {
         "rpm" => vec!["requests-per-minute".into()],

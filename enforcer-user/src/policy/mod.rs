@@ -1,5 +1,6 @@
 //! YAML, labels and flags, read into one validated [`Policy`].
 
+mod account;
 mod advice;
 mod agent;
 mod amount;
@@ -16,11 +17,16 @@ mod limit;
 mod name;
 mod namespace;
 mod price;
+mod profile;
 mod provider;
 mod read;
+mod recovery;
+mod schedule;
+mod sharing;
 #[cfg(test)]
 mod tests;
 mod tree;
+mod user;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -29,8 +35,9 @@ use std::time::Duration;
 use ipnet::IpNet;
 use jiff::tz::TimeZone;
 
+pub(crate) use account::{Accounts, Announcement, Backoff, KeyHash};
 pub(crate) use agent::{Agent, Flags, OnShortBudget};
-pub(crate) use amount::{NANODOLLARS, show_amount};
+pub(crate) use amount::{NANODOLLARS, Portion, show_amount};
 pub(crate) use breakers::BreakerRule;
 pub(crate) use discovery::Runtime;
 pub(crate) use egress::Allowlist;
@@ -38,11 +45,15 @@ pub(crate) use error::PolicyError;
 pub(crate) use field::read_duration;
 pub(crate) use hosts::{NameState, NameTable};
 pub(crate) use labels::{Labelling, Labels, Ruling};
-pub(crate) use limit::{Algorithm, LimitKey, Limits, Quota};
+pub(crate) use limit::{Algorithm, Condition, LimitKey, Limits, Quota};
 pub(crate) use name::{CgroupPath, Kind, Name, Scope, nearest};
 pub(crate) use price::{Price, Rates, WrittenPrices, list_price};
 pub(crate) use provider::{Api, Provider};
 pub(crate) use read::read_file;
+pub(crate) use recovery::{Jitter, Retries};
+pub(crate) use schedule::Schedules;
+pub(crate) use sharing::{Commons, Priority};
+pub(crate) use user::Users;
 
 use self::agent::Settings;
 use self::ceiling::Ceiling;
@@ -55,7 +66,9 @@ pub(crate) struct Policy {
     pub(crate) discovery: BTreeSet<Runtime>,
     pub(crate) timezone: TimeZone,
     pub(crate) unknown_wait: Duration,
+    pub(crate) schedules: Schedules,
     pub(crate) org: Limits,
+    pub(crate) users: Users,
     pub(crate) teams: BTreeMap<Name, Limits>,
     pub(crate) providers: BTreeMap<Name, Provider>,
     pub(crate) tools: BTreeMap<Name, Provider>,
@@ -72,6 +85,7 @@ pub(crate) struct Policy {
     pub(crate) agents: BTreeMap<Name, Agent>,
     /// What the file says of each agent, for flags to be laid over.
     written: BTreeMap<Name, Settings>,
+    profiles: BTreeMap<Name, Settings>,
     defaults: Settings,
     ceiling: Ceiling,
     namespaces: BTreeMap<Name, Namespace>,
@@ -100,7 +114,19 @@ impl Policy {
     fn groups(&self) -> impl Iterator<Item = (Scope, &Limits)> {
         let teams = self.teams.iter().map(|(name, limits)| (Scope::new(Kind::Team, name), limits));
         let providers = self.destinations().map(|(scope, provider)| (scope, &provider.limits));
-        [(Scope::org(), &self.org)].into_iter().chain(teams).chain(providers)
+        let below = self.providers.iter().flat_map(|(name, it)| it.accounts.scopes(name));
+        [(Scope::org(), &self.org)].into_iter().chain(teams).chain(providers).chain(below)
+    }
+
+    /// The user whom the agent works for, if they have limits.
+    pub(crate) fn user_of(&self, name: &Name, agent: &Agent) -> Option<(Scope, &Limits)> {
+        self.users.find(agent.user.as_ref()?.as_str(), name, agent.team.as_ref()).ok()?
+    }
+
+    /// The scopes whose limits may apply to each of the agent's calls.
+    pub(crate) fn above(&self, name: &Name, agent: &Agent) -> [Option<Scope>; 4] {
+        let [team, namespace, org] = Scope::above(name, agent.team.as_ref());
+        [team, namespace, org, self.user_of(name, agent).map(|(scope, _)| scope)]
     }
 
     /// The limits of `agents`, then theirs on each tool, then those that they share.
@@ -114,10 +140,13 @@ impl Policy {
                 .map(|(name, tool)| (Scope::purse(agent, name), &tool.limits_per_agent))
         });
         let namespaces = self.namespace_limits(agents.clone());
+        let in_use = agents.clone().filter_map(|(name, agent)| self.user_of(name, agent));
+        let users: BTreeMap<_, _> = self.users.listed().chain(in_use).collect();
         agents
             .map(|(name, agent)| (Scope::agent(name), &agent.limits))
             .chain(purses)
             .chain(namespaces)
+            .chain(users)
             .chain(self.groups())
     }
 }

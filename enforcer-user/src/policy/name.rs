@@ -1,5 +1,6 @@
 //! Names that users choose.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use enforcer_common::account::MAX_NAME;
@@ -76,10 +77,17 @@ pub(crate) enum Kind {
     /// One agent's use of one tool. Its name is `TOOL/AGENT`.
     Purse = 6,
     Namespace = 7,
+    User = 8,
+    /// The API keys of one customer of a provider. Its name is `PROVIDER/ACCOUNT`.
+    Account = 9,
+    /// Its name is `PROVIDER/MODEL`.
+    Model = 10,
+    /// What a provider announces limits for. Its name is `PROVIDER/ACCOUNT/MODEL`.
+    AccountModel = 11,
 }
 
 impl Kind {
-    pub(crate) const ALL: [Self; 7] = [
+    pub(crate) const ALL: [Self; 11] = [
         Self::Agent,
         Self::Team,
         Self::Org,
@@ -87,6 +95,10 @@ impl Kind {
         Self::Tool,
         Self::Purse,
         Self::Namespace,
+        Self::User,
+        Self::Account,
+        Self::Model,
+        Self::AccountModel,
     ];
 
     pub(crate) fn as_str(self) -> &'static str {
@@ -98,7 +110,16 @@ impl Kind {
             Self::Tool => "tool",
             Self::Purse => "purse",
             Self::Namespace => "namespace",
+            Self::User => "user",
+            Self::Account => "account",
+            Self::Model => "model",
+            Self::AccountModel => "account-model",
         }
+    }
+
+    /// Whether calls bring scopes of this kind to light, besides those that the policy lists.
+    pub(crate) fn is_open_ended(self) -> bool {
+        matches!(self, Self::User | Self::Account | Self::AccountModel)
     }
 }
 
@@ -116,6 +137,11 @@ impl Scope {
 
     pub(crate) fn agent(name: &Name) -> Self {
         Self::new(Kind::Agent, name)
+    }
+
+    /// Fails if the two do not fit in one name.
+    pub(crate) fn within(kind: Kind, outer: &Name, inner: &str) -> Result<Self, String> {
+        Ok(Self { kind, name: Name::new(&format!("{outer}/{inner}"))? })
     }
 
     /// The policy makes sure that the two names fit in one.
@@ -216,6 +242,34 @@ impl fmt::Display for CgroupPath {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.0)
     }
+}
+
+/// The name of one of the policy's teams, profiles or the like.
+pub(super) fn among<T>(text: &str, what: &str, all: &BTreeMap<Name, T>) -> Result<Name, String> {
+    let name = Name::new(text)?;
+    if all.contains_key(&name) {
+        Ok(name)
+    } else if all.is_empty() {
+        Err(format!("unknown {what} {text:?}; the policy has no `{what}s`"))
+    } else {
+        Err(format!("unknown {what} {text:?}{}", nearest(text, &all.keys().collect::<Vec<_>>())))
+    }
+}
+
+/// The first name that `next` leads back to from `start`, as `a -> b -> a`.
+pub(super) fn cycle_from<'a>(
+    start: &'a Name,
+    next: impl Fn(&Name) -> Option<&'a Name>,
+) -> Option<String> {
+    let mut way = vec![start.as_str()];
+    for name in std::iter::successors(next(start), |name| next(name)) {
+        let seen = way.iter().position(|&earlier| earlier == name.as_str());
+        way.push(name.as_str());
+        if let Some(first) = seen {
+            return Some(way[first..].join(" -> "));
+        }
+    }
+    None
 }
 
 /// The end of a message about `wrong`, naming the closest of `valid`.

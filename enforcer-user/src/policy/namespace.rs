@@ -27,7 +27,10 @@ impl Policy {
         let mut namespace = Namespace::default();
         for entry in field.entries()? {
             match entry.key {
-                "limits" => namespace.limits = Limits::read(&entry, Algorithm::TokenBucket)?,
+                "limits" => {
+                    namespace.limits =
+                        Limits::read(&entry, Algorithm::TokenBucket, Some(&self.schedules))?
+                }
                 "defaults" => namespace.defaults = Settings::read_shared(&entry, self)?,
                 "ceiling" => namespace.ceiling = Ceiling::read(&entry, self)?,
                 key if Limits::is_key(key) => return Err(entry.error("belongs under `limits`")),

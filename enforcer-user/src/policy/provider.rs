@@ -6,9 +6,9 @@ use ipnet::IpNet;
 
 use super::field::{Field, Read};
 use super::hosts::HostPattern;
-use super::{Algorithm, CgroupPath, Limits};
+use super::{Accounts, Algorithm, CgroupPath, Limits, Name, Schedules};
 
-const KEYS: [&str; 9] = [
+const KEYS: [&str; 15] = [
     "api",
     "hosts",
     "client-certificate-hosts",
@@ -18,6 +18,12 @@ const KEYS: [&str; 9] = [
     "ask-for-usage",
     "free-paths",
     "limits",
+    "limits-per-key",
+    "accounts",
+    "models",
+    "headroom",
+    "learn-limits",
+    "backoff",
 ];
 
 const TOOL_KEYS: [&str; 6] =
@@ -71,6 +77,7 @@ pub(crate) struct Provider {
     /// Its id in the price table.
     pub(crate) seller: Option<&'static str>,
     pub(crate) limits: Limits,
+    pub(crate) accounts: Accounts,
     /// Of a tool: what each agent has to itself.
     pub(crate) limits_per_agent: Limits,
 }
@@ -86,7 +93,7 @@ impl Provider {
     }
 
     /// A tool is known as a provider is, but states no tokens.
-    pub(super) fn read_tool(field: &Field) -> Read<Self> {
+    pub(super) fn read_tool(field: &Field, schedules: &Schedules) -> Read<Self> {
         let mut tool = Self::default();
         for entry in field.entries()? {
             let limits = match entry.key {
@@ -99,8 +106,8 @@ impl Provider {
                 key if Limits::is_key(key) => return Err(entry.error("belongs under `limits`")),
                 _ => return Err(entry.unknown_key(&TOOL_KEYS)),
             };
-            *limits = Limits::read(&entry, Algorithm::TokenBucket)?;
-            if let Some((key, _)) = limits.iter().find(|(key, _)| key.meter.is_estimated()) {
+            *limits = Limits::read(&entry, Algorithm::TokenBucket, Some(schedules))?;
+            if let Some(key) = limits.keys().iter().find(|key| key.meter.is_estimated()) {
                 let fault = "a tool states no tokens or dollars; limit its requests or bytes";
                 return Err(entry.error(format!("cannot have {key}: {fault}")));
             }
@@ -109,8 +116,16 @@ impl Provider {
     }
 
     /// Adds the entry to what is built in, if anything is.
-    pub(super) fn adjust(&mut self, field: &Field) -> Read<()> {
-        field.entries()?.iter().try_for_each(|entry| self.read_key(entry))
+    pub(super) fn adjust(&mut self, name: &Name, field: &Field, schedules: &Schedules) -> Read<()> {
+        for entry in field.entries()? {
+            if entry.key == "limits" {
+                // A full bucket plus its refill would admit twice the rate in the first period.
+                self.limits = Limits::read(&entry, Algorithm::SlidingWindow, Some(schedules))?;
+            } else if !self.accounts.read_key(name, &entry, schedules)? {
+                self.read_key(&entry)?;
+            }
+        }
+        Ok(())
     }
 
     fn read_key(&mut self, entry: &Field) -> Read<()> {
@@ -129,8 +144,6 @@ impl Provider {
                 self.addresses = entry.each(|text| read_range(text).map_err(hint))?;
             }
             "ports" => self.ports = entry.each(read_port)?,
-            // A full bucket plus its refill would admit twice the rate in the first period.
-            "limits" => self.limits = Limits::read(entry, Algorithm::SlidingWindow)?,
             _ => return Err(entry.unknown_key(&KEYS)),
         }
         Ok(())

@@ -13,6 +13,7 @@ use jiff::fmt::temporal::DateTimeParser;
 use jiff::tz::TimeZone;
 
 use super::agent::Settings;
+use super::amount::{Portion, read_portion};
 use super::ceiling::Ceiling;
 use super::field::{Field, Read};
 use super::hosts::{HostPattern, NameTable};
@@ -20,8 +21,8 @@ use super::price::{PriceTable, Prices, list_price};
 use super::provider::{read_proxy, read_range};
 use super::tree::{self, Node};
 use super::{
-    Algorithm, CgroupPath, Kind, Limits, Name, Policy, PolicyError, Provider, Runtime, Scope,
-    builtin, nearest,
+    Algorithm, CgroupPath, Kind, Limits, Name, Policy, PolicyError, Provider, Runtime, Schedules,
+    Scope, Users, builtin, nearest,
 };
 
 const MAX_FILE: u64 = 16 << 20;
@@ -31,7 +32,7 @@ const HTTPS: u16 = 443;
 const UNKNOWN_WAIT: Duration = Duration::from_secs(10);
 
 /// In the order in which they are read, since the later ones refer to the earlier.
-const KEYS: [&str; 19] = [
+const KEYS: [&str; 23] = [
     "roots",
     "discovery",
     "timezone",
@@ -41,10 +42,14 @@ const KEYS: [&str; 19] = [
     "upstream-ca-file",
     "prices-file",
     "prices",
+    "schedules",
     "org",
     "teams",
+    "users",
+    "headroom",
     "providers",
     "tools",
+    "profiles",
     "defaults",
     "dry-run",
     "resolvers",
@@ -91,7 +96,9 @@ impl Policy {
             discovery: BTreeSet::new(),
             timezone: TimeZone::UTC,
             unknown_wait: UNKNOWN_WAIT,
+            schedules: Schedules::default(),
             org: Limits::default(),
+            users: Users::default(),
             teams: BTreeMap::new(),
             providers: builtin::providers().map_err(PolicyError::whole)?,
             tools: BTreeMap::new(),
@@ -102,12 +109,13 @@ impl Policy {
             prices_file: None,
             agents: BTreeMap::new(),
             written: BTreeMap::new(),
+            profiles: BTreeMap::new(),
             defaults: Settings::default(),
             ceiling: Ceiling::default(),
             namespaces: BTreeMap::new(),
             prices: Prices::new(prices),
         };
-        let mut entries = root.entries()?;
+        let (mut entries, mut headroom) = (root.entries()?, Portion::ALL);
         entries.sort_by_key(|entry| KEYS.iter().position(|&key| key == entry.key));
         for entry in entries {
             match entry.key {
@@ -119,12 +127,12 @@ impl Policy {
                 "upstream-ca-file" => policy.upstream_ca_file = Some(entry.text()?.into()),
                 "prices-file" => policy.prices_file = Some(entry.text()?.into()),
                 "prices" => policy.prices.read(&entry)?,
-                "org" => policy.org = read_group(&entry)?,
-                "teams" => {
-                    for (name, team) in named(&entry)? {
-                        policy.teams.insert(name, read_group(&team)?);
-                    }
-                }
+                "schedules" => policy.schedules = Schedules::read(&entry)?,
+                "org" => policy.org = policy.read_group(&entry)?,
+                "teams" => policy.teams = policy.read_groups(&entry)?,
+                "users" => policy.users = Users(policy.read_groups(&entry)?),
+                "headroom" => headroom = entry.parse(read_portion)?,
+                "profiles" => policy.read_profiles(&entry)?,
                 "providers" => policy.read_providers(&entry)?,
                 "tools" => policy.read_tools(&entry)?,
                 "defaults" => policy.defaults = Settings::read_shared(&entry, &policy)?,
@@ -137,7 +145,7 @@ impl Policy {
                 "discovery" => policy.discovery = Runtime::read_all(&entry)?,
                 "ceiling" => policy.ceiling = Ceiling::read(&entry, &policy)?,
                 "namespaces" => {
-                    for (name, namespace) in named(&entry)? {
+                    for (name, namespace) in entry.named()? {
                         policy.read_namespace(name, &namespace)?;
                     }
                 }
@@ -150,6 +158,11 @@ impl Policy {
             }
         }
 
+        for provider in policy.providers.values_mut() {
+            let headroom = provider.accounts.headroom.unwrap_or(headroom);
+            provider.limits.keep_to(headroom);
+            provider.accounts.keep_to(headroom);
+        }
         // Nobody has told a stranger to trust the CA, so it is never metered.
         let strangers = policy.written.entry(Name::unclassified()).or_default();
         strangers.is_metered = Some(false);
@@ -163,6 +176,7 @@ impl Policy {
         let hosts = providers.flat_map(|(at, (_, p))| p.hosts.iter().map(move |host| (host, at)));
         policy.names = NameTable::compile(hosts.collect()).map_err(PolicyError::whole)?;
         policy.check_size()?;
+        policy.check_minimums()?;
         Ok(policy)
     }
 
@@ -172,12 +186,24 @@ impl Policy {
         providers.chain(&self.proxy_ports).chain(&[HTTPS]).copied().collect()
     }
 
+    fn read_group(&self, field: &Field) -> Read<Limits> {
+        read_group(field, |it| Limits::read(it, Algorithm::TokenBucket, Some(&self.schedules)))
+    }
+
+    fn read_groups(&self, field: &Field) -> Read<BTreeMap<Name, Limits>> {
+        field
+            .named()?
+            .into_iter()
+            .map(|(name, group)| Ok((name, self.read_group(&group)?)))
+            .collect()
+    }
+
     fn read_providers(&mut self, field: &Field) -> Read<()> {
         let built_in: Vec<_> = self.providers.keys().cloned().collect();
         let mut owners = Owners::default();
-        for (name, entry) in named(field)? {
+        for (name, entry) in field.named()? {
             let provider = self.providers.entry(name.clone()).or_default();
-            provider.adjust(&entry)?;
+            provider.adjust(&name, &entry, &self.schedules)?;
             if provider.hosts.is_empty() && provider.addresses.is_empty() {
                 let hint = nearest(name.as_str(), &built_in);
                 return Err(entry
@@ -195,8 +221,8 @@ impl Policy {
         for (scope, provider) in self.destinations() {
             owners.0.extend(claims_of(provider, |_| true).into_iter().map(|c| (c, scope.clone())));
         }
-        for (name, entry) in named(field)? {
-            let tool = Provider::read_tool(&entry)?;
+        for (name, entry) in field.named()? {
+            let tool = Provider::read_tool(&entry, &self.schedules)?;
             if name.as_str().contains('/') {
                 return Err(entry.error("a tool's name cannot have a `/`"));
             } else if tool.hosts.is_empty() && tool.addresses.is_empty() {
@@ -215,11 +241,12 @@ impl Policy {
                 provider.cgroups.iter().map(|path| (format!("cgroup {path}"), scope.clone())),
             );
         }
-        let entries = named(field)?;
+        let entries = field.named()?;
         for (name, entry) in entries.clone() {
             let settings = Settings::read(&entry, Some(self))?;
             owners.give(settings.claims(), &Scope::agent(&name), &entry)?;
             let agent = self.settle(&name, &settings).map_err(|fault| entry.error(fault))?;
+            agent.minimum.check_below(&agent.limits).map_err(|fault| entry.error(fault))?;
             self.agents.insert(name.clone(), agent);
             self.written.insert(name, settings);
         }
@@ -251,12 +278,14 @@ impl Policy {
 
     fn check_size(&self) -> Read<()> {
         let (mut windows, mut others) = (0, 0);
-        for (key, quota) in self.limits_of(self.agents.iter()).flat_map(|(_, limits)| limits.iter())
-        {
-            match quota.shape(key) {
-                Shape::Window => windows += 1,
-                _ => others += 1,
+        for (_, limits) in self.limits_of(self.agents.iter()) {
+            let mut shapes = BTreeSet::new();
+            for (_, limits) in limits.in_each_case() {
+                shapes.extend(limits.iter().map(|(key, quota)| (key, quota.shape(key))));
             }
+            let its_windows = shapes.iter().filter(|(_, shape)| *shape == Shape::Window).count();
+            windows += its_windows;
+            others += shapes.len() - its_windows;
         }
         let listings = self.destinations().map(|(_, p)| p.addresses.len() * p.ports.len().max(1));
         let cgroups = self
@@ -306,23 +335,12 @@ fn not_yaml(text: &str, error: &serde_yaml::Error) -> PolicyError {
     PolicyError::whole(format!("not valid YAML: {error}{hint}"))
 }
 
-/// The entries of a map whose keys are names.
-fn named<'a>(field: &Field<'a>) -> Read<BTreeMap<Name, Field<'a>>> {
-    let mut all = BTreeMap::new();
-    for entry in field.entries()? {
-        if all.insert(entry.parse_key(Name::new)?, entry.clone()).is_some() {
-            return Err(entry.error("duplicate key; it is already set above"));
-        }
-    }
-    Ok(all)
-}
-
-/// A team or the org.
-fn read_group(field: &Field) -> Read<Limits> {
+/// A scope that has nothing but `limits`.
+pub(super) fn read_group(field: &Field, read: impl Fn(&Field) -> Read<Limits>) -> Read<Limits> {
     let mut limits = Limits::default();
     for entry in field.entries()? {
         match entry.key {
-            "limits" => limits = Limits::read(&entry, Algorithm::TokenBucket)?,
+            "limits" => limits = read(&entry)?,
             key if Limits::is_key(key) => return Err(entry.error("belongs under `limits`")),
             _ => return Err(entry.unknown_key(&["limits"])),
         }

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use bytes::Bytes;
 use compression_codecs::core::util::{PartialBuffer, WriteBuffer};
 use compression_codecs::{BrotliDecoder, DecodeV2, GzipDecoder, ZlibDecoder, ZstdDecoder};
 use http::HeaderMap;
@@ -10,6 +11,7 @@ use http::header::CONTENT_ENCODING;
 /// Past this much, a body that grows more than `MOST_GROWTH` times over is a bomb.
 const ALWAYS_ALLOWED: u64 = 16 << 20;
 const MOST_GROWTH: u64 = 200;
+const LARGEST_DECODED: usize = 64 << 20;
 
 pub(super) struct Decoder {
     codec: Box<dyn DecodeV2 + Send>,
@@ -66,4 +68,17 @@ impl Decoder {
             }
         }
     }
+}
+
+/// A whole body with its encoding undone.
+pub(super) fn decoded(headers: &HeaderMap, body: &Bytes) -> io::Result<Bytes> {
+    let Some(mut decoder) = Decoder::of(headers)? else {
+        return Ok(body.clone());
+    };
+    let mut plain = Vec::new();
+    decoder.decode(body, |piece| {
+        plain.extend_from_slice(piece);
+        if plain.len() > LARGEST_DECODED { Err(io::ErrorKind::FileTooLarge.into()) } else { Ok(()) }
+    })?;
+    Ok(plain.into())
 }

@@ -7,7 +7,7 @@ use http::{HeaderValue, Response, StatusCode};
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 use serde_json::{Value, json};
 
-use super::Format;
+use super::{Format, SHOULD_RETRY};
 use crate::policy::{Name, Scope};
 
 /// Some SDKs retry at once if told to wait for longer than this, and some sleep for days.
@@ -111,7 +111,7 @@ impl Refusal {
             headers.insert(RETRY_AFTER, seconds.into());
         }
         if !self.is_passing() {
-            headers.insert("x-should-retry", HeaderValue::from_static("false"));
+            headers.insert(SHOULD_RETRY, HeaderValue::from_static("false"));
         }
         response
     }

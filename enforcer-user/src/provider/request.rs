@@ -1,6 +1,6 @@
 //! A request, read for what it may cost, and edited where that makes the cost known.
 
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 
 use bytes::Bytes;
 use http::header::{
@@ -10,12 +10,11 @@ use http::request::Parts;
 use http::{HeaderValue, Method, StatusCode};
 use percent_encoding::percent_decode_str;
 
-use super::coding::Decoder;
+use super::coding::decoded;
 use super::json::Object;
-use super::{Format, format_of, openai};
+use super::{Format, Texts, format_of, openai};
 use crate::policy::Api;
 
-const LARGEST_DECODED: usize = 64 << 20;
 /// A large body to an unknown endpoint is audio, an image or a document, which take more than this.
 const MEDIA_BYTES_PER_TOKEN: u64 = 64;
 
@@ -101,6 +100,7 @@ impl Order {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Request {
     pub(crate) format: &'static dyn Format,
     pub(crate) order: Order,
@@ -128,7 +128,7 @@ impl Request {
         head: &Parts,
         body: &Bytes,
     ) -> Result<Self, (StatusCode, &'static str)> {
-        let plain = decoded(head, body).map_err(|error| match error.kind() {
+        let plain = decoded(&head.headers, body).map_err(|error| match error.kind() {
             ErrorKind::Unsupported => (
                 StatusCode::UNSUPPORTED_MEDIA_TYPE,
                 "the request's Content-Encoding is none of gzip, deflate, br and zstd",
@@ -192,13 +192,56 @@ impl Request {
             // The extra event can be taken out only of a stream that is not compressed.
             head.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         }
-        let Some(edited) = edited else {
-            return body;
-        };
-        head.headers.remove(CONTENT_ENCODING);
-        head.headers.insert(CONTENT_LENGTH, edited.len().into());
-        edited
+        edited.map_or(body, |edited| rewritten(head, edited))
     }
+
+    /// The body that asks `other` in place of the request's model, in `head` too. It has to be read anew.
+    pub(crate) fn for_model(&self, head: &mut Parts, other: &str) -> Option<Bytes> {
+        let model = self
+            .order
+            .model
+            .as_deref()
+            .filter(|_| self.order.kind == Kind::Generation && !is_signed(head))?;
+        let target = head.uri.path_and_query()?.as_str();
+        let in_path = ["models", "deployments", "model"].into_iter().find_map(|folder| {
+            let (before, rest) = target.rsplit_once(&format!("/{folder}/"))?;
+            // Bedrock's ids have colons of their own.
+            let (name, after) =
+                rest.split_at(rest.find(if folder == "models" { ':' } else { '/' })?);
+            (percent_decode_str(name).decode_utf8_lossy() == model)
+                .then(|| format!("{before}/{folder}/{other}{after}"))
+        });
+        let body = Object::parse(&self.plain)?;
+        let in_body = body.has("model").then(|| body.with(&["model"], &format!("\"{other}\"")));
+        if let Some(target) = &in_path {
+            let mut uri = head.uri.clone().into_parts();
+            uri.path_and_query = Some(target.parse().ok()?);
+            head.uri = uri.try_into().ok()?;
+        }
+        let body = in_body.map(Bytes::from).or_else(|| in_path.map(|_| self.plain.clone()))?;
+        Some(rewritten(head, body))
+    }
+
+    /// If it can be merged with others: its texts, and the rest of its body.
+    pub(crate) fn texts(&self, head: &Parts) -> Option<(Texts, String)> {
+        let can_merge = self.order.kind == Kind::Embedding
+            && head.uri.path().ends_with("/embeddings")
+            && !is_signed(head);
+        (can_merge && self.plain.len() as u64 <= Texts::MOST_BYTES)
+            .then(|| Texts::of(&self.plain))?
+    }
+
+    /// The body that asks for all of `texts`, with a reply that is not compressed.
+    pub(crate) fn merged(&self, head: &mut Parts, texts: &[&Texts]) -> Option<Bytes> {
+        head.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        Texts::merge(texts, &self.plain).map(|body| rewritten(head, body))
+    }
+}
+
+fn rewritten(head: &mut Parts, body: Bytes) -> Bytes {
+    head.headers.remove(CONTENT_ENCODING);
+    head.headers.insert(CONTENT_LENGTH, body.len().into());
+    body
 }
 
 fn content_type(head: &Parts) -> &[u8] {
@@ -211,19 +254,7 @@ pub(crate) fn path_of(head: &Parts) -> String {
 }
 
 /// The signature covers the body and headers of the signer's choice, so nothing may change.
-fn is_signed(head: &Parts) -> bool {
+pub(crate) fn is_signed(head: &Parts) -> bool {
     head.headers.get(AUTHORIZATION).is_some_and(|value| value.as_bytes().starts_with(b"AWS4-"))
         || head.uri.query().is_some_and(|query| query.contains("X-Amz-Signature="))
-}
-
-fn decoded(head: &Parts, body: &Bytes) -> io::Result<Bytes> {
-    let Some(mut decoder) = Decoder::of(&head.headers)? else {
-        return Ok(body.clone());
-    };
-    let mut plain = Vec::new();
-    decoder.decode(body, |piece| {
-        plain.extend_from_slice(piece);
-        if plain.len() > LARGEST_DECODED { Err(ErrorKind::FileTooLarge.into()) } else { Ok(()) }
-    })?;
-    Ok(plain.into())
 }

@@ -27,6 +27,32 @@ pub(super) struct Flight {
     pub(super) session: Arc<Session>,
 }
 
+impl Flight {
+    /// Takes the next bytes of the body, and returns those to forward now.
+    pub(super) fn feed(&mut self, piece: Bytes) -> Bytes {
+        self.received += piece.len();
+        let piece = self.reader.feed(piece);
+        if !self.share.resize(self.reader.size()) {
+            self.reader.give_up();
+            self.share.resize(0);
+        }
+        piece
+    }
+
+    /// Settles the call, and returns any bytes that were still withheld.
+    pub(super) fn land(self, is_complete: bool) -> Bytes {
+        let Self { tab, mut reader, status, received, sender, session, .. } = self;
+        let rest = reader.rest();
+        let statement =
+            patiently(is_complete && reader.size() > LARGE, || reader.finish(is_complete));
+        tab.close(status, &statement, received);
+        if is_complete {
+            session.upstream.give_back(sender);
+        }
+        rest
+    }
+}
+
 pub(super) struct Metered {
     body: Incoming,
     flight: Option<Box<Flight>>,
@@ -35,8 +61,7 @@ pub(super) struct Metered {
 }
 
 impl Metered {
-    pub(super) fn new(body: Incoming, mut flight: Flight, in_call: InCall) -> Self {
-        flight.share.resize(0);
+    pub(super) fn new(body: Incoming, flight: Flight, in_call: InCall) -> Self {
         let is_shortened = flight.reader.shortens();
         let mut metered =
             Self { body, flight: Some(Box::new(flight)), is_shortened, _in_call: in_call };
@@ -46,20 +71,8 @@ impl Metered {
         metered
     }
 
-    /// Settles the call, and returns any bytes that were still withheld.
     fn land(&mut self, is_complete: bool) -> Bytes {
-        let Some(flight) = self.flight.take() else {
-            return Bytes::new();
-        };
-        let Flight { tab, mut reader, status, received, sender, session, .. } = *flight;
-        let rest = reader.rest();
-        let statement =
-            patiently(is_complete && reader.size() > LARGE, || reader.finish(is_complete));
-        tab.close(status, &statement, received);
-        if is_complete {
-            session.upstream.give_back(sender);
-        }
-        rest
+        self.flight.take().map(|flight| flight.land(is_complete)).unwrap_or_default()
     }
 }
 
@@ -97,12 +110,7 @@ impl Body for Metered {
                     );
                 }
             };
-            flight.received += piece.len();
-            piece = flight.reader.feed(piece);
-            if !flight.share.resize(flight.reader.size()) {
-                flight.reader.give_up();
-                flight.share.resize(0);
-            }
+            piece = flight.feed(piece);
             // Before the client has its last bytes, so that its next call finds the hold gone.
             if body.is_end_stream() {
                 let rest = self.land(true);

@@ -1,29 +1,29 @@
-//! One call to a provider: read whole, admitted, sent on, and answered.
+//! One call to a provider: read whole, checked, and handed on to be sent.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use anyhow::anyhow;
 use bytes::{Bytes, BytesMut};
 use enforcer_common::account::{Cause, Counter};
 use http::header::{self, HeaderName};
 use http::request::Parts;
 use http::uri::Authority;
-use http::{HeaderMap, HeaderValue, Method, Response, StatusCode, Version};
+use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
 use http_body_util::{BodyExt as _, Either, Full};
 use hyper::body::{Body as _, Incoming};
 use tokio::time::{Instant, timeout_at};
 
+use super::attempt::{Attempt, Draft, Sent};
 use super::body::Metered;
+use super::caller::Caller;
+use super::payer::Payer;
 use super::room::Share;
 use super::session::{Session, bare_host};
 use super::stream::InCall;
-use super::tab::{Payer, Want};
-use super::upstream::{Outgoing, Streamed};
+use super::upstream::Streamed;
 use super::view::Seller;
-use super::{LARGE, PATIENCE, patiently, socket};
-use crate::provider::{Format, Kind, Reader, Refusal, Request, path_of};
+use super::{LARGE, PATIENCE, patiently, retry, socket};
+use crate::provider::{Format, Kind, Refusal, Request, path_of};
 
 /// Anthropic's batches, the largest bodies that a provider takes as JSON, may be 256 MB.
 const LARGEST_BODY: usize = 256 << 20;
@@ -69,8 +69,8 @@ pub(super) fn outdated() -> Reply {
     gone
 }
 
-pub(super) fn whole(text: String) -> Either<Metered, Streamed> {
-    Either::Right(Full::from(text).map_err(|never| match never {}).boxed())
+pub(super) fn whole(body: impl Into<Bytes>) -> Either<Metered, Streamed> {
+    Either::Right(Full::new(body.into()).map_err(|never| match never {}).boxed())
 }
 
 /// Each host that a request names. `None` is one that cannot be read.
@@ -104,62 +104,22 @@ impl Exchange<'_> {
         if request.order.kind == Kind::Unknown {
             request.order.kind = self.judge_unknown(&path_of(&head));
         }
+        let caller = Caller::take_from(&mut head, payer.view, payer.terms, payer.seller)
+            .map_err(|why| self.reject(StatusCode::BAD_REQUEST, why))?;
 
-        let opens_a_connection = !session.is_paid.swap(true, Relaxed);
-        let bytes = head.uri.path().len() + size_of_headers(&head.headers) + body.len();
-        let want = Want {
-            order: request.order.clone(),
-            most_input: request.most_input,
-            bytes,
-            opens_a_connection,
+        let upgrade = socket::Upgrade::asked_in(&mut head, request.format, &caller);
+        let (attempt, draft) = (Attempt { session, payer }, Draft { head, body, request, caller });
+        let Some(upgrade) = upgrade else {
+            return retry::see_through(attempt, draft, in_call).await;
         };
-        let mut tab = payer.open(want).await.inspect_err(|_| {
-            session.is_paid.fetch_and(!opens_a_connection, Relaxed);
-        })?;
-        let (limit, ask) = (tab.lowered_to(), payer.seller.ask_for_usage);
-        let body = patiently(is_heavy, || request.edit(&mut head, body, limit, ask));
-
-        let upgrade = socket::Upgrade::asked_in(&mut head, request.format);
-        if upgrade.is_none() {
-            strip(&mut head.headers);
+        let mut tab = attempt.admit(draft.want()).await?;
+        let (request, sender, mut reply) = Box::pin(attempt.post(&mut tab, draft)).await?;
+        if reply.status() != StatusCode::SWITCHING_PROTOCOLS {
+            let declined = Box::pin(attempt.receive(tab, &request, sender, reply, in_call));
+            return declined.await.map(Sent::into_reply);
         }
-        let outgoing = Outgoing::from_parts(head, Either::Left(Full::new(body)));
-        let is_off = |is_off| if is_off { tab.set_off() } else { tab.call_back() };
-        let sent = session.upstream.send(outgoing, is_off).await;
-        let (sender, mut reply) = sent.map_err(|error| self.fail(&error))?;
-        if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
-            let upgrade = upgrade.ok_or_else(|| {
-                self.fail(&anyhow!("it switched to a protocol that was not asked for"))
-            })?;
-            tokio::spawn(upgrade.relay(
-                Arc::clone(session),
-                hyper::upgrade::on(&mut reply),
-                in_call,
-            ));
-            return Ok(reply.map(|_| whole(String::new())));
-        }
-
-        let (mut head, body) = reply.into_parts();
-        let (reader, received) =
-            (Reader::new(&request, &head.headers), size_of_headers(&head.headers));
-        strip(&mut head.headers);
-        if reader.shortens() {
-            head.headers.remove(header::CONTENT_LENGTH);
-        }
-        if let Some(limit) = limit {
-            head.headers.insert("x-enforcer-output-limit", limit.into());
-        }
-        head.version = Version::default();
-        let flight = super::body::Flight {
-            tab,
-            reader,
-            status: head.status,
-            received,
-            share,
-            sender,
-            session: Arc::clone(session),
-        };
-        Ok(Response::from_parts(head, Either::Left(Metered::new(body, flight, in_call))))
+        tokio::spawn(upgrade.relay(Arc::clone(session), hyper::upgrade::on(&mut reply), in_call));
+        Ok(reply.map(|_| whole(String::new())))
     }
 
     fn judge_unknown(self, path: &str) -> Kind {
@@ -235,11 +195,6 @@ impl Exchange<'_> {
         Ok(whole.freeze())
     }
 
-    fn fail(self, error: &anyhow::Error) -> Refusal {
-        let provider = format!("provider {}", self.payer.seller.name);
-        self.reject(StatusCode::BAD_GATEWAY, self.session.upstream.explain(&provider, error))
-    }
-
     fn no_room(self) -> Refusal {
         let why =
             "too many bytes of requests are waiting in memory: 512 MiB for an agent, 2 GiB in all";
@@ -248,13 +203,11 @@ impl Exchange<'_> {
 
     fn reject(self, status: StatusCode, why: impl Into<String>) -> Refusal {
         let refusal = Refusal::error(&self.payer.terms.name, status, why);
-        if status != StatusCode::BAD_GATEWAY {
-            self.session.shared.turn_away(
-                self.payer.agent,
-                Counter::RequestsRefused,
-                Cause::BadRequest,
-            );
-        }
+        self.session.shared.turn_away(
+            self.payer.agent,
+            Counter::RequestsRefused,
+            Cause::BadRequest,
+        );
         tracing::debug!("agent {}: {}", refusal.agent, refusal.message);
         refusal
     }

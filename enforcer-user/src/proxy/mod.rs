@@ -1,17 +1,24 @@
 //! Metered mode: takes the connections that the kernel steers here, and meters those to providers.
 //!
 //! `listeners` accepts, `greeting` finds out where a connection leads, `session` ends its TLS and
-//! serves its HTTP, and `exchange` sees one call to a provider through, as `relay` does one to a tool
-//! or an allowed name. Keys, prompts and replies are never logged.
+//! serves its HTTP, and `exchange` reads one call to a provider, which `retry` sees through in one
+//! `attempt` or more. `relay` passes on a call to a tool or an allowed name. Keys, prompts and replies are never logged.
 
+mod attempt;
 mod authority;
 mod body;
+mod caller;
+mod coalesce;
+mod denial;
 mod exchange;
 mod greeting;
 mod listeners;
 mod opening;
+mod payer;
 mod relay;
+mod retry;
 mod room;
+mod scopes;
 mod session;
 mod signer;
 mod socket;
@@ -35,18 +42,22 @@ use enforcer_common::account::{Cause, Counter};
 use enforcer_common::{AccountId, NetworkId};
 use parking_lot::{Mutex, RwLock};
 use tokio::runtime::Runtime;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tracing::warn;
 
 pub(crate) use authority::{Authority, system_roots_pem};
+pub(crate) use scopes::{Application, Opened};
 pub(crate) use teller::Teller;
 pub(crate) use trust::Trust;
 pub(crate) use view::{Files, View};
 
+use self::coalesce::Gatherings;
 use self::listeners::Listeners;
 use self::room::Room;
+use self::scopes::Scopes;
 use self::stream::Calls;
 use crate::kernel::{Pins, Steering, host};
+use crate::quota::Exhausted;
 
 /// How long a client may take over a handshake, a request's head, or the next piece of its body.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -73,6 +84,9 @@ pub(crate) struct Proxy {
 /// What every connection needs.
 struct Shared {
     teller: Arc<Teller>,
+    scopes: Scopes,
+    gatherings: Gatherings,
+    exhausted: Mutex<Exhausted>,
     steering: Steering,
     view: RwLock<Arc<View>>,
     room: Arc<Room>,
@@ -114,9 +128,13 @@ impl Proxy {
         pins: &Pins,
         view: View,
         listeners: Vec<OwnedFd>,
+        daemon: mpsc::Sender<Application>,
     ) -> Result<Self> {
         let shared = Arc::new(Shared {
             teller: Arc::clone(teller),
+            scopes: Scopes::new(teller, daemon),
+            gatherings: Gatherings::default(),
+            exhausted: Mutex::default(),
             steering: Steering::open(pins)?,
             view: RwLock::new(Arc::new(view)),
             room: Arc::new(Room::for_all()),

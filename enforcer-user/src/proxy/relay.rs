@@ -1,11 +1,11 @@
 //! One call to a tool or to an allowed name. Its host is checked, and a tool's limits are applied.
 //! Neither body is read, so both can stream.
 
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
-use enforcer_common::AccountId;
 use enforcer_common::account::{Cause, Counter};
 use http::request::Parts;
 use http::{Method, Request, Response, StatusCode, Version, header};
@@ -16,10 +16,10 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt as _, AsyncWrite, AsyncWriteExt as _};
 use tokio::sync::OwnedSemaphorePermit;
 
+use super::denial;
 use super::exchange::{Reply, hosts_of, outdated, refuse, size_of_headers, strip, whole};
 use super::session::Session;
 use super::stream::InCall;
-use super::tab;
 use super::teller::Admitted;
 use super::upstream::{Outgoing, Sender};
 use super::view::{Terms, View};
@@ -96,7 +96,7 @@ async fn admit(
     let call = Call {
         agent: purse,
         provider: tool,
-        scopes: [purse, tool, AccountId::NONE, AccountId::NONE, AccountId::NONE],
+        priority: terms.agent.priority,
         connection,
         bytes: (head.uri.path().len() + size_of_headers(&head.headers)) as u64,
         max_wait: terms.agent.max_wait.into(),
@@ -104,7 +104,7 @@ async fn admit(
     };
     teller.admit(call).await.map(Some).map_err(|denial| {
         session.is_paid.fetch_and(!connection, Relaxed);
-        tab::refusal(&teller.records, purse, &terms.name, denial)
+        denial::refusal(&teller.records, purse, &terms.name, denial)
     })
 }
 
@@ -127,7 +127,10 @@ impl Errand {
             strip(&mut head.headers);
         }
         let carry = self.carrier();
-        let body = body.map_frame(move |frame| counted(frame, |size| carry(size, 0))).boxed();
+        let body = body
+            .map_frame(move |frame| counted(frame, |size| carry(size, 0)))
+            .map_err(io::Error::other)
+            .boxed();
         let request = Outgoing::from_parts(head, Either::Right(body));
         let (sender, mut reply) = self.session.upstream.send(request, drop).await?;
         let carry = self.carrier();
@@ -148,7 +151,7 @@ impl Errand {
             let _until_the_end = &self;
             counted(frame, |size| carry(0, size))
         });
-        Ok(Response::from_parts(head, Either::Right(body.boxed())))
+        Ok(Response::from_parts(head, Either::Right(body.map_err(io::Error::other).boxed())))
     }
 
     /// A WebSocket is one call.
@@ -167,7 +170,7 @@ impl Errand {
 
     /// Charges a tool's call for bytes sent and received.
     fn carrier(&self) -> impl Fn(usize, usize) + Send + Sync + use<> {
-        let call = self.toll.as_ref().map(|toll| toll.hold().call.clone());
+        let call = self.toll.as_ref().map(|toll| toll.hold().call);
         let teller = Arc::clone(&self.session.shared.teller);
         move |sent, received| call.iter().for_each(|call| teller.carry(call, sent, received))
     }
@@ -184,7 +187,7 @@ async fn pump(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
     count: impl Fn(usize),
-) -> std::io::Result<()> {
+) -> io::Result<()> {
     let mut piece = Vec::with_capacity(16 * 1024);
     while from.read_buf(&mut piece).await? != 0 {
         count(piece.len());

@@ -2,6 +2,7 @@
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use futures_util::stream::{SplitSink, SplitStream};
@@ -16,13 +17,15 @@ use tokio_tungstenite::tungstenite::Message;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 use tokio_tungstenite::tungstenite::protocol::{CloseFrame, Role, WebSocketConfig};
 
+use super::caller::Caller;
+use super::payer::{Payer, Want};
 use super::session::Session;
 use super::stream::InCall;
-use super::tab::{Payer, Tab, Want};
+use super::tab::Tab;
 use super::turns::Turns;
 use super::view::View;
 use crate::kernel::host;
-use crate::provider::{Format, Object, Protocol, Refusal};
+use crate::provider::{Format, Object, Order, Protocol, Refusal};
 
 /// Twice the 15 MiB that OpenAI takes in one message of audio.
 const LARGEST_MESSAGE: usize = 32 << 20;
@@ -34,10 +37,15 @@ pub(super) struct Upgrade {
     format: &'static dyn Format,
     protocol: Protocol,
     model: Option<String>,
+    caller: Caller,
 }
 
 impl Upgrade {
-    pub(super) fn asked_in(head: &mut Parts, format: &'static dyn Format) -> Option<Self> {
+    pub(super) fn asked_in(
+        head: &mut Parts,
+        format: &'static dyn Format,
+        caller: &Caller,
+    ) -> Option<Self> {
         head.headers
             .get(header::UPGRADE)
             .filter(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"))?;
@@ -52,6 +60,7 @@ impl Upgrade {
             format,
             protocol: Protocol::at(head.uri.path()),
             model: model.map(Into::into),
+            caller: caller.clone(),
         })
     }
 
@@ -70,6 +79,7 @@ impl Upgrade {
         let relay = Relay {
             session: &session,
             format: self.format,
+            caller: self.caller,
             to_client: to_client.into(),
             turns: turns.into(),
         };
@@ -85,6 +95,7 @@ impl Upgrade {
 struct Relay<'a> {
     session: &'a Session,
     format: &'static dyn Format,
+    caller: Caller,
     to_client: tokio::sync::Mutex<SplitSink<Socket, Message>>,
     turns: Mutex<Turns<Tab>>,
 }
@@ -141,12 +152,7 @@ impl Relay<'_> {
             payer.carry(text.len(), 0);
             return Ok(Ok(message));
         };
-        let want = Want {
-            order: order.clone(),
-            most_input: text.len() as u64,
-            bytes: text.len(),
-            opens_a_connection: false,
-        };
+        let want = self.want(order.clone(), text.len());
         let mut tab = match payer.open(want).await {
             Ok(tab) => tab,
             Err(refusal) => return Ok(Err(refusal)),
@@ -165,10 +171,7 @@ impl Relay<'_> {
         let uncovered =
             self.turns.lock().hear(self.format, &Object::parse(&text).unwrap_or_default());
         if let Some(order) = uncovered {
-            match payer
-                .open_begun(Want { order, most_input: 0, bytes: 0, opens_a_connection: false })
-                .await
-            {
+            match payer.open_begun(self.want(order, 0)).await {
                 Ok(mut tab) => {
                     tab.set_off();
                     self.turns.lock().begin(tab, true, host::boot_time());
@@ -186,6 +189,18 @@ impl Relay<'_> {
         }
         self.turns.lock().settle();
         Ok(())
+    }
+
+    fn want(&self, order: Order, bytes: usize) -> Want {
+        let (caller, most_input) = (self.caller.clone(), bytes as u64);
+        Want {
+            order,
+            caller,
+            most_input,
+            bytes,
+            opens_a_connection: false,
+            least_patience: Duration::ZERO,
+        }
     }
 
     async fn tell(&self, refusal: &Refusal) -> Result<()> {

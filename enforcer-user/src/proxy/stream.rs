@@ -50,6 +50,12 @@ pub(super) struct Calls(Arc<[AtomicU64; 2]>);
 
 pub(super) struct InCall(Calls);
 
+impl Clone for InCall {
+    fn clone(&self) -> Self {
+        self.0.begin()
+    }
+}
+
 impl Calls {
     pub(super) fn begin(&self) -> InCall {
         self.0[0].fetch_add(1, Relaxed);

@@ -9,8 +9,10 @@ use enforcer_common::{AccountId, Nanos};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Notify, oneshot};
 
+use super::Opened;
 use crate::kernel::{Records, host};
-use crate::quota::{self, Amount, Bill, Call, Denial, Desk, Hold, Outcome, Ticket};
+use crate::policy::{Backoff, Portion};
+use crate::quota::{self, Amount, Answer, Bill, Call, Denial, Desk, Hold, Outcome, Route, Ticket};
 
 pub(crate) struct Teller {
     pub(super) records: Records,
@@ -38,7 +40,8 @@ pub(super) struct Admitted {
 
 impl Teller {
     pub(crate) fn new(records: Records) -> Self {
-        Self { records, state: Mutex::default(), queue_moved: Notify::new() }
+        let state = State { desk: Desk::new(fastrand::Rng::new()), ..State::default() };
+        Self { records, state: state.into(), queue_moved: Notify::new() }
     }
 
     pub(crate) fn take_turns(&self, turns: Option<File>) {
@@ -56,6 +59,52 @@ impl Teller {
         let outcome = change(&mut state.desk);
         quota::recount(&self.records, self.accounts());
         outcome
+    }
+
+    /// Runs `work` while no call is admitted or settled, and then looks at those that wait.
+    pub(crate) fn with_desk<T>(&self, work: impl FnOnce(&mut Desk) -> T) -> T {
+        let mut state = self.lock();
+        if !state.waiting.is_empty() {
+            self.queue_moved.notify_one();
+        }
+        work(&mut state.desk)
+    }
+
+    pub(super) fn is_open(&self, opened: Opened) -> bool {
+        let account = self.records.account(opened.id);
+        account.is_ok_and(|it| it.kind.get() != 0 && it.serial.get() == opened.serial)
+    }
+
+    /// Under the lock, as is the daemon when it closes the accounts that have been idle.
+    pub(super) fn keep_open(&self, opened: Opened) -> bool {
+        let _turn = self.lock();
+        let account = self.records.account(opened.id).ok().filter(|_| self.is_open(opened));
+        account.map(|account| account.last_active.set(host::boot_time().0)).is_some()
+    }
+
+    pub(super) fn hear(&self, hold: &Hold, answer: Answer, rule: Backoff) -> Option<quota::Turn> {
+        self.with_desk(|desk| desk.hear(&self.records, hold, answer, rule, host::boot_time()))
+    }
+
+    pub(super) fn is_gated(&self, route: Route) -> bool {
+        self.lock().desk.is_gated(route, host::boot_time())
+    }
+
+    pub(super) fn spent(&self, call: &Call) -> Portion {
+        let accounts = call.payers().into_iter().filter_map(|id| self.records.account(id).ok());
+        accounts
+            .map(|account| quota::spent_by(&self.records, account))
+            .max()
+            .unwrap_or(Portion::ALL)
+    }
+
+    pub(super) fn could_board(&self, call: Call) -> bool {
+        self.lock().desk.could_board(&self.records, call, host::boot_time())
+    }
+
+    pub(super) fn board(self: &Arc<Self>, call: Call) -> Option<Admitted> {
+        let hold = self.lock().desk.board(&self.records, call, host::boot_time())?;
+        self.guard(Ok(hold)).ok()
     }
 
     /// A caller that stops waiting leaves the queue, and its call is never sent.

@@ -38,7 +38,7 @@ const STREAM_WINDOW: u32 = 512 * 1024;
 const CONNECTION_WINDOW: u32 = 64 << 20;
 
 /// A body that is passed on as it comes.
-pub(super) type Streamed = BoxBody<Bytes, hyper::Error>;
+pub(super) type Streamed = BoxBody<Bytes, io::Error>;
 type Payload = Either<Full<Bytes>, Streamed>;
 pub(super) type Outgoing = Request<Payload>;
 
@@ -207,6 +207,10 @@ impl Upstream {
             self.way.shared.note(note);
         }
         format!("the call to {whom} failed: {error:#}")
+    }
+
+    pub(super) fn is_verified(&self) -> bool {
+        self.server_name.is_some()
     }
 
     pub(super) fn peer(&self) -> SocketAddr {

@@ -15,7 +15,7 @@ use tokio::sync::{Notify, Semaphore};
 use super::authority::{Authority, system_roots};
 use super::room::{MOST_CONNECTIONS, Room};
 use crate::kernel::Directory;
-use crate::policy::{Agent, Api, Kind, Name, NameTable, Policy, Scope};
+use crate::policy::{Accounts, Agent, Api, Kind, Name, NameTable, Policy, Scope, Users};
 use crate::provider::PriceList;
 
 /// What the files that a policy names hold.
@@ -78,6 +78,7 @@ impl Files {
 pub(crate) struct View {
     /// The metered agents.
     pub(super) agents: HashMap<AccountId, Terms>,
+    pub(super) users: Users,
     pub(super) prices: Arc<PriceList>,
     /// `None` while `--ca-dir` holds none.
     pub(super) authority: Option<Arc<Authority>>,
@@ -91,8 +92,8 @@ pub(crate) struct View {
 pub(super) struct Terms {
     pub(super) name: Name,
     pub(super) agent: Agent,
-    /// Its team, its namespace and the org.
-    pub(super) above: [AccountId; 3],
+    /// Its team, its namespace, the org and its user.
+    pub(super) above: [AccountId; 4],
     /// What it pays each tool from.
     pub(super) purses: HashMap<AccountId, AccountId>,
     pub(super) tenancy: Arc<Tenancy>,
@@ -119,7 +120,7 @@ impl Tenancy {
 }
 
 /// A namespace's agents have one share between them, since it can make up any number.
-fn tenant(agent: &Name) -> Scope {
+pub(super) fn tenant(agent: &Name) -> Scope {
     agent.namespace().map_or_else(|| Scope::agent(agent), |it| Scope::new(Kind::Namespace, &it))
 }
 
@@ -132,6 +133,7 @@ pub(super) struct Seller {
     pub(super) id_in_table: Option<&'static str>,
     pub(super) ask_for_usage: bool,
     pub(super) free_paths: Vec<String>,
+    pub(super) accounts: Accounts,
 }
 
 impl View {
@@ -150,8 +152,7 @@ impl View {
                 purses: policy.tools.keys().map(purse).collect(),
                 name: name.clone(),
                 agent: agent.clone(),
-                above: Scope::above(name, agent.team.as_ref())
-                    .map(|it| it.map(id).unwrap_or_default()),
+                above: policy.above(name, agent).map(|it| it.map(id).unwrap_or_default()),
                 tenancy: Tenancy::of(name, &mut shares),
             };
             (id(Scope::agent(name)), terms)
@@ -165,11 +166,13 @@ impl View {
             id_in_table: provider.seller,
             ask_for_usage: provider.ask_for_usage.unwrap_or(true),
             free_paths: provider.free_paths.clone(),
+            accounts: provider.accounts.clone(),
         });
         let (tls, prices) = files.made_for(policy)?;
         Ok(Self {
             agents: agents.iter().filter(|(_, agent)| agent.mode.is_metered()).map(terms).collect(),
             providers: providers.collect(),
+            users: policy.users.clone(),
             names: policy.names.clone(),
             prices,
             authority,

@@ -3,6 +3,9 @@
 use enforcer_common::{AccountId, Meter, Nanos};
 use serde::{Deserialize, Serialize};
 
+use super::Route;
+use crate::policy::Priority;
+
 const MILLION: u128 = 1_000_000;
 /// A trillion tokens, or a million dollars. No call counts for more, so sums cannot overflow.
 const MOST_TOKENS: u64 = 1_000_000_000_000;
@@ -30,7 +33,7 @@ impl Amount {
         }
     }
 
-    pub(super) fn combine(self, other: Self, how: fn(u64, u64) -> u64) -> Self {
+    pub(crate) fn combine(self, other: Self, how: fn(u64, u64) -> u64) -> Self {
         Self {
             input: how(self.input, other.input),
             output: how(self.output, other.output),
@@ -80,12 +83,23 @@ impl Bound {
     }
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Call {
     pub(crate) agent: AccountId,
     pub(crate) provider: AccountId,
-    /// Every scope that the call is under way in: the agent, team, namespace, org and provider.
-    pub(crate) scopes: [AccountId; 5],
+    /// The agent's team, namespace, org and user, whose limits are among its own.
+    pub(crate) above: [AccountId; 4],
+    /// The user that the request itself names.
+    pub(crate) user: AccountId,
+    /// The provider's account, its model, and the two together.
+    pub(crate) below: [AccountId; 3],
+    /// `None` where a 429 is to hold nobody back.
+    pub(crate) route: Option<Route>,
+    pub(crate) priority: Priority,
+    /// It is sent as part of another call, so the provider sees no request of its own.
+    pub(crate) rides: bool,
+    /// What the provider reads from its cache does not count towards the limits that it announces.
+    pub(crate) cache_is_free: bool,
     /// It is the first on its connection.
     pub(crate) connection: bool,
     pub(crate) bytes: u64,
@@ -98,8 +112,25 @@ pub(crate) struct Call {
 impl Call {
     /// Whose share of the queue it takes: its namespace's, or else its agent's.
     pub(super) fn tenant(&self) -> AccountId {
-        let [agent, _, namespace, ..] = self.scopes;
-        if namespace == AccountId::NONE { agent } else { namespace }
+        let [_, namespace, ..] = self.above;
+        if namespace == AccountId::NONE { self.agent } else { namespace }
+    }
+
+    pub(crate) fn riding(self) -> Self {
+        Self { rides: true, route: None, ..self }
+    }
+
+    /// The accounts that count the call. The first two are on the agent's side.
+    pub(crate) fn payers(&self) -> [AccountId; 6] {
+        let [account, model, both] = self.below;
+        [self.agent, self.user, self.provider, account, model, both]
+    }
+
+    /// Every scope that it is under way in.
+    pub(super) fn scopes(&self) -> impl Iterator<Item = AccountId> + use<> {
+        let [agent, user, rest @ ..] = self.payers();
+        let rest = rest.into_iter().take(if self.rides { 0 } else { usize::MAX });
+        [agent, user].into_iter().chain(self.above).chain(rest).filter(|&id| id != AccountId::NONE)
     }
 }
 
@@ -136,7 +167,37 @@ impl Bill {
         Amount::capped(self.tokens.input, self.tokens.output, self.usd)
     }
 
+    /// Parts in proportion to `weights`, which add up to the whole.
+    pub(crate) fn split(&self, weights: &[u64]) -> Vec<Self> {
+        let Tokens { input, cache_read, cache_write, output } = self.tokens;
+        let parts = |whole| apportion(whole, weights);
+        let [input, cache_read, cache_write, output, usd] =
+            [input, cache_read, cache_write, output, self.usd].map(parts);
+        let part = |at: usize| Self {
+            tokens: Tokens {
+                input: input[at],
+                cache_read: cache_read[at],
+                cache_write: cache_write[at],
+                output: output[at],
+            },
+            usd: usd[at],
+            ..*self
+        };
+        (0..weights.len()).map(part).collect()
+    }
+
     pub(crate) fn exceeds(&self, held: Amount) -> bool {
         [Meter::Tokens, Meter::Usd].into_iter().any(|m| self.amount().on(m) > held.on(m))
     }
+}
+
+/// Whole numbers in proportion to `weights`, which add up to `whole`.
+pub(crate) fn apportion(whole: u64, weights: &[u64]) -> Vec<u64> {
+    let total = weights.iter().map(|&weight| u128::from(weight)).sum::<u128>().max(1);
+    let parts = weights.iter().scan((0, 0), |(weight_so_far, given), &weight| {
+        *weight_so_far += u128::from(weight);
+        let due = (u128::from(whole) * *weight_so_far / total) as u64;
+        Some(due - std::mem::replace(given, due))
+    });
+    parts.collect()
 }

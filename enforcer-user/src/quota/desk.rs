@@ -1,14 +1,20 @@
 //! Admits metered calls, makes them wait, and settles them.
 
-use std::collections::HashMap;
+mod booking;
+
+use std::collections::{HashMap, HashSet};
 
 use enforcer_common::account::{Account, Cause, Counter, Refusal};
-use enforcer_common::{AccountId, Meter, Nanos};
+use enforcer_common::{AccountId, LimitId, Nanos};
 
-use super::holds::{self, Store, is_guarded};
-use super::parties::{Parties, Snag, ask};
-use super::queue::{Queue, Ticket, Waiter};
-use super::{Amount, Bill, Call};
+use self::booking::Part;
+use super::holds::{Store, is_guarded};
+use super::parties::{Parties, Snag};
+use super::pushback::{Answer, Gates, Route, Turn};
+use super::queue::{Line, Queue, Ticket, Waiter};
+use super::shares::{Claimant, Shares};
+use super::{Amount, Call};
+use crate::policy::Backoff;
 
 /// A reload, a new day or the kernel can free a limit without the desk hearing of it.
 const LOOK_AGAIN: Nanos = Nanos::from_millis(100);
@@ -20,6 +26,7 @@ const A_MOMENT: Nanos = Nanos::from_secs(1);
 #[must_use]
 pub(crate) struct Hold {
     pub(crate) call: Call,
+    pub(super) ticket: Ticket,
     pub(crate) amount: Amount,
     /// The output limit that the request has to be given.
     pub(crate) lowered_to: Option<u64>,
@@ -42,52 +49,76 @@ pub(crate) enum Denial {
 
 pub(crate) type Outcome = Result<Hold, Denial>;
 
-#[derive(Clone, Copy, Default)]
-struct Share {
-    calls: u64,
-    held: Amount,
-}
-
 #[derive(Default)]
 pub(crate) struct Desk {
     concurrency: HashMap<AccountId, u64>,
-    /// This desk's part of what the accounts have under way and held.
-    own: HashMap<AccountId, Share>,
+    own: HashMap<AccountId, Part>,
     queue: Queue,
+    shares: Shares,
+    gates: Gates,
     last_ticket: Ticket,
     /// When the clock frees the first of the waiting calls.
     frees_at: Nanos,
 }
 
 impl Desk {
-    pub(crate) fn set_concurrency(&mut self, limits: HashMap<AccountId, u64>) {
-        self.concurrency = limits;
+    /// `random` is for jitter.
+    pub(crate) fn new(random: fastrand::Rng) -> Self {
+        Self { gates: Gates::with(random), ..Self::default() }
     }
 
-    pub(crate) fn is_idle(&self) -> bool {
-        self.own.is_empty()
+    pub(crate) fn set_concurrency(&mut self, scope: AccountId, most: Option<u64>) {
+        match most {
+            Some(most) => self.concurrency.insert(scope, most),
+            None => self.concurrency.remove(&scope),
+        };
     }
 
-    /// Charges in full the holds that are not this desk's, since their calls may have been served.
-    /// For when no other desk is alive. Returns the accounts that had any.
-    pub(crate) fn forfeit_the_rest(
-        &self,
+    /// Says who shares which rate. Returns those that agents in kernel mode have to race for.
+    pub(crate) fn plan_shares(
+        &mut self,
         store: &impl Store,
-        accounts: impl Iterator<Item = AccountId> + Clone,
+        plan: Vec<(LimitId, Vec<Claimant>)>,
+    ) -> Vec<LimitId> {
+        self.shares.plan(store, plan)
+    }
+
+    pub(crate) fn asks_who_is_running(&self) -> bool {
+        self.shares.are_planned()
+    }
+
+    /// Shares the rates out afresh. Call it every 100 ms.
+    pub(crate) fn tick(
+        &mut self,
+        store: &impl Store,
+        is_running: &dyn Fn(AccountId) -> bool,
         now: Nanos,
-    ) -> Vec<(AccountId, Amount)> {
-        let mut forfeited = Vec::new();
-        for (id, account) in accounts.clone().filter_map(|id| Some((id, store.find_account(id)?))) {
-            let own = self.own.get(&id).copied().unwrap_or_default();
-            account.under_way.set(own.calls);
-            let rest = Amount::held_by(account).combine(own.held, u64::saturating_sub);
-            if rest != Amount::default() {
-                rest.forfeit(store, account, now);
-                forfeited.push((id, rest));
-            }
-        }
-        holds::recount(store, accounts);
-        forfeited
+    ) {
+        let is_queued = |id, agent| self.queue.has_calls_of(Line::Limit(id), agent);
+        self.shares.share_out(store, is_running, is_queued, now);
+        self.gates.tend(store, now);
+    }
+
+    /// Takes note of how the provider has answered an admitted call.
+    pub(crate) fn hear(
+        &mut self,
+        store: &impl Store,
+        hold: &Hold,
+        answer: Answer,
+        rule: Backoff,
+        now: Nanos,
+    ) -> Option<Turn> {
+        self.gates.hear(store, hold, answer, rule, now)
+    }
+
+    /// Whether a 429 for that account and model is still to be waited out.
+    pub(crate) fn is_gated(&self, route: Route, now: Nanos) -> bool {
+        self.gates.is_shut(route, now)
+    }
+
+    /// The accounts that waiting calls will draw on.
+    pub(crate) fn awaited(&self) -> HashSet<AccountId> {
+        self.queue.calls().flat_map(Call::payers).collect()
     }
 
     /// With no outcome yet, the call waits and [`Self::advance`] gives one later.
@@ -97,8 +128,7 @@ impl Desk {
         call: Call,
         now: Nanos,
     ) -> (Ticket, Option<Outcome>) {
-        self.last_ticket.0 += 1;
-        let ticket = self.last_ticket;
+        let ticket = self.next_ticket();
         let Some(parties) = Parties::of(store, &call) else {
             return (ticket, Some(Err(Denial::Fault)));
         };
@@ -107,14 +137,15 @@ impl Desk {
         let is_probe = open_until != 0 && agent.paused.get() == 0 && agent.is_enforced(now);
         if is_probe && !agent.gate.take_probe(open_until, now) {
             // An SDK would wait a breaker out, only to hear then that its budget is spent.
-            let denial = match parties.output_limit(&call) {
+            let denial = match parties.output_limit() {
                 Err(Snag { cause, .. }) => Denial::By { cause, until: Nanos::FOREVER },
                 Ok(_) => Denial::Breaker { until: Nanos(open_until) },
             };
             return (ticket, Some(Err(refuse(agent, &call, denial, now))));
         }
+        self.shares.join(store, &call, now);
         let deadline = if is_probe { now } else { now + call.max_wait };
-        let outcome = self.judge(parties, ticket, call, deadline, now);
+        let outcome = self.judge(&parties, ticket, deadline, Vec::new(), now);
         match outcome {
             None => agent.count(Counter::RequestsHeld, 1),
             Some(Ok(_)) if is_probe => agent.gate.probe_passed.set(1),
@@ -123,12 +154,28 @@ impl Desk {
         (ticket, outcome)
     }
 
+    /// Whether nothing at all is in the way of the call as it is.
+    pub(crate) fn could_board(&self, store: &impl Store, call: Call, now: Nanos) -> bool {
+        Parties::of(store, &call).is_some_and(|parties| {
+            (parties.agent.paused.get(), parties.agent.gate.open_until.get()) == (0, 0)
+                && self.examine(&parties, &[], now).is_ok_and(|it| it == call.bound.output_limit)
+        })
+    }
+
+    /// Admits such a call. Any other leaves no trace.
+    pub(crate) fn board(&mut self, store: &impl Store, call: Call, now: Nanos) -> Option<Hold> {
+        let parties = Parties::of(store, &call).filter(|_| self.could_board(store, call, now))?;
+        parties.take(&self.shares, now).ok()?;
+        let ticket = self.next_ticket();
+        Some(self.admit(&parties, ticket, call.bound.output_limit, now))
+    }
+
     /// Forgets a waiting call whose caller has gone.
     pub(crate) fn leave(&mut self, ticket: Ticket) {
         self.queue.leave(ticket);
     }
 
-    /// When to call [`Self::advance`] next, besides after a settlement.
+    /// When to call [`Self::advance`] next, besides after an arrival, a settlement or a tick.
     pub(crate) fn due_at(&self) -> Option<Nanos> {
         self.queue.next_deadline().map(|(deadline, _)| deadline.min(self.frees_at))
     }
@@ -136,191 +183,135 @@ impl Desk {
     /// Decides the waiting calls that now fit, or have waited long enough.
     pub(crate) fn advance(&mut self, store: &impl Store, now: Nanos) -> Vec<(Ticket, Outcome)> {
         self.frees_at = now + LOOK_AGAIN;
-        let mut decided = Vec::new();
-        let mut next = self.queue.firsts();
-        let overdue = |queue: &Queue| Some(queue.next_deadline().filter(|&(at, _)| at <= now)?.1);
-        while let Some(ticket) = next.pop_first().or_else(|| overdue(&self.queue)) {
-            let Some(Waiter { call, deadline, line }) = self.queue.leave(ticket) else {
-                continue;
-            };
-            let outcome = match Parties::of(store, &call) {
-                Some(parties) => self.judge(parties, ticket, call, deadline, now),
-                None => Some(Err(Denial::Fault)),
-            };
-            decided.extend(outcome.map(|outcome| (ticket, outcome)));
-            next.extend(self.queue.first_in(line).filter(|&first| first > ticket));
+        let (mut decided, mut seen) = (Vec::new(), HashSet::new());
+        for line in self.queue.begin_round() {
+            while let Some(ticket) = self.queue.turn_in(line).filter(|&it| seen.insert((it, line)))
+            {
+                decided.extend(self.judge_again(store, ticket, true, now));
+            }
+        }
+        while let Some((_, ticket)) = self.queue.next_deadline().filter(|&(at, _)| at <= now) {
+            decided.extend(self.judge_again(store, ticket, false, now));
         }
         decided
     }
 
-    /// Charges `bill` and frees the hold, in an order in which a crash can only charge too much.
-    pub(crate) fn settle(&mut self, store: &impl Store, hold: Hold, bill: &Bill, now: Nanos) {
-        self.book(store, &hold, u64::wrapping_sub);
-        let Some(parties) = Parties::of(store, &hold.call) else { return };
-        let (amount, ahead) = (bill.amount(), hold.call.likely_input);
-        for account in parties.both() {
-            count(account, bill);
-            account.count(Counter::RequestsOverran, bill.exceeds(hold.amount).into());
-            account.last_spent.set(now.0);
-            account.last_active.set(now.0);
-        }
-        for (id, limit) in parties.limits() {
-            let due = amount.on(limit.meter());
-            let paid = if limit.meter() == Meter::Tokens && !is_guarded(limit) { ahead } else { 0 };
-            holds::charge(store, id, limit, due.saturating_sub(paid), now);
-            if paid > due {
-                limit.give_back(|| store.find_ring(id), paid - due, now);
-            }
-        }
-        parties.both().into_iter().for_each(|account| hold.amount.release(store, account));
+    fn next_ticket(&mut self) -> Ticket {
+        self.last_ticket.0 += 1;
+        self.last_ticket
     }
 
-    /// Charges bytes that no request announced, as debt.
-    pub(crate) fn carry(store: &impl Store, call: &Call, sent: u64, received: u64, now: Nanos) {
-        let Some(parties) = Parties::of(store, call) else { return };
-        for account in parties.both() {
-            account.count(Counter::BytesSent, sent);
-            account.count(Counter::BytesReceived, received);
+    fn judge_again(
+        &mut self,
+        store: &impl Store,
+        ticket: Ticket,
+        has_turn: bool,
+        now: Nanos,
+    ) -> Option<(Ticket, Outcome)> {
+        let (line, Waiter { call, deadline, mut turns }) = self.queue.get(ticket)?.clone();
+        turns.extend((has_turn && !turns.contains(&line)).then_some(line));
+        let outcome = match Parties::of(store, &call) {
+            Some(parties) => self.judge(&parties, ticket, deadline, turns, now)?,
+            None => Err(Denial::Fault),
+        };
+        match outcome {
+            Ok(_) => self.queue.serve(ticket),
+            Err(_) => self.queue.leave(ticket),
         }
-        for (id, limit) in parties.limits().filter(|(_, limit)| limit.meter() == Meter::Bytes) {
-            holds::charge(store, id, limit, sent + received, now);
-        }
-    }
-
-    /// Admits a call whatever the limits say, because it is under way already.
-    pub(crate) fn impose(&mut self, store: &impl Store, call: Call, now: Nanos) -> Outcome {
-        let parties = Parties::of(store, &call).ok_or(Denial::Fault)?;
-        parties.take_regardless(&call, now);
-        let limit = call.bound.output_limit;
-        Ok(self.admit(parties, call, limit, now))
+        Some((ticket, outcome))
     }
 
     fn judge<S: Store>(
         &mut self,
-        parties: Parties<S>,
+        parties: &Parties<S>,
         ticket: Ticket,
-        call: Call,
         deadline: Nanos,
+        turns: Vec<Line>,
         now: Nanos,
     ) -> Option<Outcome> {
-        let agent = parties.agent;
+        let &Parties { agent, call, store, .. } = parties;
         let (is_paused, is_dry_run) = (agent.paused.get() != 0, !agent.is_enforced(now));
         if is_paused && !is_dry_run {
-            return Some(Err(refuse(agent, &call, Denial::Paused, now)));
+            return Some(Err(refuse(agent, call, Denial::Paused, now)));
         }
-        let taken = self.examine(parties, ticket, &call, now).and_then(|limit| {
-            parties.take(&call, now)?;
-            Ok(limit)
-        });
-        let Snag { cause: line, wait } = match taken {
+        let examined = self.examine(parties, &turns, now);
+        let taken = examined.and_then(|limit| parties.take(&self.shares, now).map(|()| limit));
+        let Snag { cause, line, wait, gives_way } = match taken {
             Ok(limit) => {
                 agent.count(Counter::RequestsWouldRefuse, is_paused.into());
                 let limit = if is_dry_run { call.bound.output_limit } else { limit };
-                return Some(Ok(self.admit(parties, call, limit, now)));
+                return Some(Ok(self.admit(parties, ticket, limit, now)));
             }
             Err(snag) => snag,
         };
 
         let can_wait = now < deadline && now + wait <= deadline;
-        let has_room = self.queue.has_room_for(&call);
-        let cause = match line {
+        let has_room = self.queue.get(ticket).is_some() || self.queue.has_room_for(call);
+        let cause = match cause {
             _ if can_wait && !has_room => Cause::QueueFull,
             Cause::Limit(id)
-                if wait == Nanos::ZERO && parties.store.find_limit(id).is_some_and(is_guarded) =>
+                if wait == Nanos::ZERO && store.find_limit(id).is_some_and(is_guarded) =>
             {
                 Cause::Holds(id)
             }
-            _ => line,
+            cause => cause,
         };
         let until = now + if wait == Nanos::ZERO { A_MOMENT } else { wait };
         agent.note_refusal(Refusal { cause, at: now, until });
         agent.last_active.set(now.0);
+        if let Line::Pushback(route) = line {
+            self.gates.note_wait(route, now);
+        }
         if is_dry_run {
             agent.count(Counter::RequestsWouldRefuse, 1);
-            return Some(self.impose(parties.store, call, now));
+            return Some(self.impose(store, *call, now));
         }
         if can_wait && has_room {
             let frees_in = if wait == Nanos::ZERO { LOOK_AGAIN } else { wait.min(LOOK_AGAIN) };
             let earlier = self.due_at().map_or(Nanos::FOREVER, |_| self.frees_at);
             self.frees_at = earlier.min(now + frees_in);
-            self.queue.join(ticket, Waiter { call, deadline, line });
+            self.queue.join(ticket, line, Waiter { call: *call, deadline, turns }, gives_way);
             return None;
         }
         // A call that has waited as long as it may, perhaps behind another agent's, is not hammering.
-        agent.gate.strikes.add((now < deadline || call.max_wait == Nanos::ZERO).into());
-        Some(Err(refuse(agent, &call, Denial::By { cause, until }, now)))
+        // Nor is one that the provider has turned away.
+        let is_hasty = now < deadline || call.max_wait == Nanos::ZERO;
+        agent.gate.strikes.add((is_hasty && !matches!(line, Line::Pushback(_))).into());
+        Some(Err(refuse(agent, call, Denial::By { cause, until }, now)))
     }
 
     /// The output limit with which the call fits now, or else what is longest in its way.
     fn examine<S: Store>(
         &self,
-        parties: Parties<S>,
-        ticket: Ticket,
-        call: &Call,
+        parties: &Parties<S>,
+        turns: &[Line],
         now: Nanos,
     ) -> Result<u64, Snag> {
-        let output_limit = parties.output_limit(call)?;
+        let (call, output_limit) = (parties.call, parties.output_limit()?);
         let amount = call.bound.with_limit(output_limit);
-        let is_behind = |cause| self.queue.first_in(cause).is_some_and(|first| first < ticket);
-        let by_limit = parties.limits().filter_map(|(id, limit)| {
-            let cause = Cause::Limit(id);
+        let behind = |cause, line| {
+            let is_behind = !turns.contains(&line) && self.queue.is_ahead_of(line, call);
+            is_behind.then_some(Snag::new(cause, line, Nanos::ZERO))
+        };
+        let by_limit = parties.tolls().filter_map(|toll| {
             let need =
-                if is_guarded(limit) { amount.on(limit.meter()) } else { ask(call, limit).need };
-            let wait = parties.wait(id, limit, need, now);
-            let wait = wait.or((need != 0 && is_behind(cause)).then_some(Nanos::ZERO))?;
-            Some(Snag { cause, wait })
+                if is_guarded(toll.limit) { amount.on(toll.limit.meter()) } else { toll.ask.need };
+            let in_line =
+                || behind(Cause::Limit(toll.id), Line::Limit(toll.id)).filter(|_| need != 0);
+            parties.snag(&self.shares, toll, need, now).or_else(in_line)
         });
-        let by_concurrency = call.scopes.iter().filter_map(|scope| {
-            let (cause, most) = (Cause::Concurrency(*scope), *self.concurrency.get(scope)?);
-            let is_full = parties.store.find_account(*scope)?.under_way.get() >= most;
+        let by_concurrency = call.scopes().filter_map(|scope| {
+            let (cause, line) = (Cause::Concurrency(scope), Line::Concurrency(scope));
+            let most = *self.concurrency.get(&scope)?;
+            let is_full = parties.store.find_account(scope)?.under_way.get() >= most;
             let wait = if most == 0 { Nanos::FOREVER } else { Nanos::ZERO };
-            (is_full || is_behind(cause)).then_some(Snag { cause, wait })
+            is_full.then_some(Snag::new(cause, line, wait)).or_else(|| behind(cause, line))
         });
+        let in_line = || behind(Cause::Pushback(call.provider), Line::Pushback(call.route?));
+        let by_provider = self.gates.snag(parties.store, call, now).or_else(in_line);
         // Of equal waits the last wins. So a call queues for its agent's own before anything shared.
-        let snags: Vec<_> = by_limit.chain(by_concurrency).collect();
+        let snags: Vec<_> = by_limit.chain(by_concurrency).chain(by_provider).collect();
         snags.into_iter().rev().max_by_key(|snag| snag.wait).map_or(Ok(output_limit), Err)
-    }
-
-    fn admit<S: Store>(&mut self, parties: Parties<S>, call: Call, limit: u64, now: Nanos) -> Hold {
-        let amount = call.bound.with_limit(limit);
-        let lowered_to = (limit < call.bound.output_limit).then_some(limit);
-        for account in parties.both() {
-            amount.hold(parties.store, account);
-            account.count(Counter::ConnectionsAdmitted, call.connection.into());
-            account.count(Counter::RequestsAdmitted, 1);
-            account.count(Counter::RequestsLowered, lowered_to.is_some().into());
-            account.count(Counter::BytesSent, call.bytes);
-            account.last_spent.set(now.0);
-            account.last_active.set(now.0);
-        }
-        // A budget that was too small for one call does not block an agent whose next one fits.
-        let agent = parties.agent;
-        if let Some(last) = agent.last_refusal().filter(|last| last.until == Nanos::FOREVER)
-            && amount != Amount::default()
-            && agent.is_enforced(now)
-        {
-            agent.note_refusal(Refusal { until: now, ..last });
-        }
-        let hold = Hold { call, amount, lowered_to };
-        self.book(parties.store, &hold, u64::wrapping_add);
-        hold
-    }
-
-    /// Adds a call to those under way, or takes it off.
-    fn book(&mut self, store: &impl Store, hold: &Hold, change: fn(u64, u64) -> u64) {
-        for &scope in hold.call.scopes.iter().filter(|&&scope| scope != AccountId::NONE) {
-            let own = self.own.entry(scope).or_default();
-            own.calls = change(own.calls, 1);
-            if [hold.call.agent, hold.call.provider].contains(&scope) {
-                own.held = own.held.combine(hold.amount, change);
-            }
-            if own.calls == 0 {
-                self.own.remove(&scope);
-            }
-            if let Some(account) = store.find_account(scope) {
-                account.under_way.add(change(0, 1));
-            }
-        }
     }
 }
 
@@ -329,19 +320,4 @@ fn refuse(agent: &Account, call: &Call, denial: Denial, now: Nanos) -> Denial {
     agent.count(Counter::RequestsRefused, 1);
     agent.last_active.set(now.0);
     denial
-}
-
-fn count(account: &Account, bill: &Bill) {
-    let Amount { input, output, usd } = bill.amount();
-    if bill.tokens_are_estimated {
-        Amount { input, output, usd: 0 }.count_for(account);
-    } else {
-        account.count(Counter::ExactTokensIn, input);
-        account.count(Counter::ExactCacheRead, bill.tokens.cache_read);
-        account.count(Counter::ExactCacheWrite, bill.tokens.cache_write);
-        account.count(Counter::ExactTokensOut, output);
-    }
-    account.count(if bill.usd_is_estimated { Counter::Usd } else { Counter::ExactUsd }, usd);
-    let is_estimated = bill.tokens_are_estimated || bill.usd_is_estimated;
-    account.count(Counter::RequestsEstimated, is_estimated.into());
 }

@@ -9,6 +9,7 @@ use enforcer_common::limit::{Ask, Limit, Ring, Shape};
 use enforcer_common::{AccountId, LimitId, Meter, Nanos};
 
 use super::Amount;
+use crate::policy::Portion;
 
 /// The accounts and limits, wherever they are kept.
 pub(crate) trait Store {
@@ -28,6 +29,19 @@ pub(super) fn limits<'a, S: Store>(
     account: &'a Account,
 ) -> impl Iterator<Item = (LimitId, &'a Limit)> + use<'a, S> {
     applied(account).filter_map(|id| Some((id, store.find_limit(id)?)))
+}
+
+pub(super) fn payer(store: &impl Store, id: AccountId) -> Option<&Account> {
+    store.find_account(id).filter(|_| id != AccountId::NONE)
+}
+
+/// How much is gone of the emptiest budget that applies to an account.
+pub(crate) fn spent_by(store: &impl Store, account: &Account) -> Portion {
+    let budgets = limits(store, account).filter(|(_, limit)| limit.period().length().is_none());
+    let spent = budgets.map(|(_, limit)| {
+        Portion::between(limit.rate.get().saturating_sub(limit.capacity()), limit.rate.get())
+    });
+    spent.max().unwrap_or(Portion::percent(0))
 }
 
 /// Holds guard every dollar limit, and tokens for a day or a month.
@@ -83,7 +97,7 @@ impl Amount {
 /// Takes `amount` from a limit whether or not it is there.
 pub(super) fn charge(store: &impl Store, id: LimitId, limit: &Limit, amount: u64, now: Nanos) {
     if amount != 0 {
-        let _ = limit.take(|| store.find_ring(id), Ask { need: 0, take: amount }, now);
+        let _ = limit.take(|| store.find_ring(id), Ask::regardless(amount), now);
     }
 }
 

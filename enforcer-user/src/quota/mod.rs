@@ -4,17 +4,29 @@ mod breaker;
 mod calendar;
 mod call;
 mod desk;
+mod fairness;
 mod holds;
 mod parties;
+mod pushback;
 mod queue;
+mod retry;
+mod setting;
+mod shares;
+#[cfg(test)]
+mod simulation;
+mod tally;
 #[cfg(test)]
 mod tests;
 mod usage;
 
 pub(crate) use breaker::{Breaker, Change};
 pub(crate) use calendar::{Calendar, Now};
-pub(crate) use call::{Amount, Bill, Bound, Call, Tokens, cost_of};
+pub(crate) use call::{Amount, Bill, Bound, Call, Tokens, apportion, cost_of};
 pub(crate) use desk::{Denial, Desk, Hold, Outcome};
-pub(crate) use holds::{Store, applied, recount};
+pub(crate) use holds::{Store, applied, recount, spent_by};
+pub(crate) use pushback::{Answer, Route, Turn};
 pub(crate) use queue::Ticket;
+pub(crate) use retry::{Exhausted, Failure};
+pub(crate) use setting::configure;
+pub(crate) use shares::Claimant;
 pub(crate) use usage::Usage;

@@ -1,101 +1,148 @@
-//! What one metered call asks of the limits of its agent and its provider.
+//! What one metered call asks of the limits of its agent, its provider and the scopes in between.
 
 use enforcer_common::account::{Account, Cause};
 use enforcer_common::limit::{Ask, Limit, Shape};
-use enforcer_common::{LimitId, Meter, Nanos};
+use enforcer_common::share::Share;
+use enforcer_common::{AccountId, LimitId, Meter, Nanos};
 
 use super::Call;
 use super::holds::{self, Store, is_guarded};
+use super::queue::Line;
+use super::shares::Shares;
 
 /// What is in a call's way. A wait of zero is for other calls to end.
 #[derive(Clone, Copy)]
 pub(super) struct Snag {
     pub(super) cause: Cause,
+    pub(super) line: Line,
     pub(super) wait: Nanos,
+    /// It is not in the way of other agents in that line.
+    pub(super) gives_way: bool,
 }
 
-/// The two accounts that a call draws on.
+impl Snag {
+    pub(super) fn new(cause: Cause, line: Line, wait: Nanos) -> Self {
+        Self { cause, line, wait, gives_way: false }
+    }
+
+    pub(super) fn at(id: LimitId, wait: Nanos) -> Self {
+        Self::new(Cause::Limit(id), Line::Limit(id), wait)
+    }
+}
+
+/// The accounts that a call draws on.
 pub(super) struct Parties<'a, S> {
     pub(super) store: &'a S,
+    pub(super) call: &'a Call,
     pub(super) agent: &'a Account,
-    provider: &'a Account,
+    /// In the order of [`Call::payers`].
+    accounts: [Option<&'a Account>; 6],
 }
 
-impl<S> Copy for Parties<'_, S> {}
-
-impl<S> Clone for Parties<'_, S> {
-    fn clone(&self) -> Self {
-        *self
-    }
+/// One limit that applies to a call.
+#[derive(Clone, Copy)]
+pub(super) struct Toll<'a> {
+    pub(super) id: LimitId,
+    pub(super) limit: &'a Limit,
+    /// What the call takes up front. A limit that holds guard is charged only when the call ends.
+    pub(super) ask: Ask,
 }
 
 impl<'a, S: Store> Parties<'a, S> {
-    pub(super) fn of(store: &'a S, call: &Call) -> Option<Self> {
-        let (agent, provider) =
-            (store.find_account(call.agent)?, store.find_account(call.provider)?);
-        let mut ids = holds::applied(agent).chain(holds::applied(provider));
-        ids.all(|id| store.find_limit(id).is_some()).then_some(Self { store, agent, provider })
+    pub(super) fn of(store: &'a S, call: &'a Call) -> Option<Self> {
+        let accounts = call.payers().map(|id| holds::payer(store, id));
+        let mut wanted = call.payers().into_iter().zip(accounts);
+        let mut ids = accounts.into_iter().flatten().flat_map(holds::applied);
+        let is_whole = wanted.all(|(id, found)| id == AccountId::NONE || found.is_some())
+            && ids.all(|id| store.find_limit(id).is_some());
+        is_whole.then_some(Self { store, call, agent: accounts[0]?, accounts })
     }
 
-    pub(super) fn both(self) -> [&'a Account; 2] {
-        [self.agent, self.provider]
+    /// Each with whether the call is a request of its own there.
+    pub(super) fn accounts(&self) -> impl Iterator<Item = (&'a Account, bool)> + use<'a, S> {
+        let rides = self.call.rides;
+        (0..).zip(self.accounts).filter_map(move |(at, account)| Some((account?, at < 2 || !rides)))
     }
 
-    pub(super) fn limits(self) -> impl Iterator<Item = (LimitId, &'a Limit)> {
-        self.both().into_iter().flat_map(move |account| holds::limits(self.store, account))
-    }
-
-    /// The highest output limit that would fit every budget if no other call were under way.
-    pub(super) fn output_limit(self, call: &Call) -> Result<u64, Snag> {
-        let mut guarded = self.limits().filter(|(_, limit)| is_guarded(limit));
-        guarded.try_fold(call.bound.output_limit, |lowest, (id, limit)| {
-            let fitting = call.bound.limit_within(limit.meter(), limit.capacity());
-            let fitting = fitting.filter(|_| limit.rate.get() != 0);
-            Ok(lowest.min(fitting.ok_or(Snag { cause: Cause::Limit(id), wait: Nanos::FOREVER })?))
+    pub(super) fn tolls(&self) -> impl Iterator<Item = Toll<'a>> + use<'a, S> {
+        let (store, call) = (self.store, self.call);
+        self.accounts().flat_map(move |(account, is_request)| {
+            let toll = move |(id, limit)| Toll { id, limit, ask: ask(call, limit, is_request) };
+            holds::limits(store, account).map(toll)
         })
     }
 
-    /// How long until `need` is free, if it is not now.
-    pub(super) fn wait(self, id: LimitId, limit: &Limit, need: u64, now: Nanos) -> Option<Nanos> {
-        let peek = |need| limit.take(|| self.store.find_ring(id), Ask { need, take: 0 }, now).err();
+    /// The highest output limit that would fit every budget if no other call were under way.
+    pub(super) fn output_limit(&self) -> Result<u64, Snag> {
+        let mut guarded = self.tolls().filter(|toll| is_guarded(toll.limit));
+        guarded.try_fold(self.call.bound.output_limit, |lowest, Toll { id, limit, .. }| {
+            let fitting = self.call.bound.limit_within(limit.meter(), limit.capacity());
+            let fitting = fitting.filter(|_| limit.rate.get() != 0);
+            Ok(lowest.min(fitting.ok_or(Snag::at(id, Nanos::FOREVER))?))
+        })
+    }
+
+    /// What keeps the call from `need` of one limit.
+    pub(super) fn snag(&self, shares: &Shares, toll: Toll, need: u64, now: Nanos) -> Option<Snag> {
+        let Toll { id, limit, .. } = toll;
+        let peek = |need| limit.take(|| self.store.find_ring(id), Ask::peek(need), now).err();
         let with_others = need + limit.held.get();
-        match (is_guarded(limit), limit.shape()) {
-            _ if need == 0 => None,
+        let wait = match (is_guarded(limit), limit.shape()) {
+            _ if need == 0 => return None,
             (false, _) => peek(need),
             (true, Shape::Allowance) => peek(need).map(|_| Nanos::ZERO),
             (true, _) => peek(need).or_else(|| {
                 (with_others > limit.capacity() || peek(with_others).is_some())
                     .then_some(Nanos::ZERO)
             }),
-        }
+        };
+        wait.map(|wait| Snag::at(id, wait)).or_else(|| {
+            let is_used_up = match limit.lane().get() {
+                0 => self.share(shares, toll)?.is_used_up(),
+                lane => self.agent.has_had_its_share(lane, now),
+            };
+            is_used_up.then(|| Snag {
+                cause: Cause::Share(id),
+                gives_way: true,
+                ..Snag::at(id, Share::WAIT)
+            })
+        })
     }
 
     /// Takes from every limit or from none. The kernel may have taken from one since it was examined.
-    pub(super) fn take(self, call: &Call, now: Nanos) -> Result<(), Snag> {
-        let ring = |id| move || self.store.find_ring(id);
-        for (place, (id, limit)) in self.limits().enumerate() {
-            if let Err(wait) = limit.take(ring(id), ask(call, limit), now) {
-                for (id, limit) in self.limits().take(place) {
-                    limit.give_back(ring(id), ask(call, limit).take, now);
-                }
-                return Err(Snag { cause: Cause::Limit(id), wait });
+    pub(super) fn take(&self, shares: &Shares, now: Nanos) -> Result<(), Snag> {
+        for (place, toll @ Toll { id, limit, ask }) in self.tolls().enumerate() {
+            if let Err(wait) = limit.take(|| self.store.find_ring(id), ask, now) {
+                self.tolls()
+                    .take(place)
+                    .for_each(|toll| self.refund(shares, toll, toll.ask.take, now));
+                return Err(Snag::at(id, wait));
             }
+            self.share(shares, toll).map(|share| share.taken.add(ask.take));
         }
         Ok(())
     }
 
-    pub(super) fn take_regardless(self, call: &Call, now: Nanos) {
-        for (id, limit) in self.limits() {
-            holds::charge(self.store, id, limit, ask(call, limit).take, now);
-        }
+    /// Takes `amount` whether or not it is there.
+    pub(super) fn charge(&self, shares: &Shares, toll: Toll, amount: u64, now: Nanos) {
+        holds::charge(self.store, toll.id, toll.limit, amount, now);
+        self.share(shares, toll).map(|share| share.taken.add(amount));
+    }
+
+    pub(super) fn refund(&self, shares: &Shares, toll: Toll, amount: u64, now: Nanos) {
+        toll.limit.give_back(|| self.store.find_ring(toll.id), amount, now);
+        self.share(shares, toll).into_iter().for_each(|share| share.taken.sub(amount));
+    }
+
+    fn share<'s>(&'s self, shares: &'s Shares, toll: Toll) -> Option<&'s Share> {
+        shares.of(toll.id, toll.limit, self.call, self.agent)
     }
 }
 
-/// What a call takes up front. A limit that holds guard is charged only when the call ends.
-pub(super) fn ask(call: &Call, limit: &Limit) -> Ask {
+fn ask(call: &Call, limit: &Limit, is_request: bool) -> Ask {
     let take = match limit.meter() {
-        Meter::Connections => call.connection.into(),
-        Meter::Requests => 1,
+        Meter::Connections => (call.connection && is_request).into(),
+        Meter::Requests => is_request.into(),
         Meter::Bytes => call.bytes,
         Meter::Tokens if !is_guarded(limit) => call.likely_input,
         Meter::Tokens | Meter::Usd => 0,

@@ -1,71 +1,173 @@
 //! Calls that wait, in one line for each thing that they wait for.
 //!
-//! Nobody passes an older call in the line of a limit that they share, so a large hold is not
-//! starved by small ones. Calls that share nothing do not wait for each other.
+//! In a line each agent's calls of one priority keep their order, and these files take turns by weight.
+//! Nobody passes the call whose turn it is, so a large hold is not starved by small ones. Calls that
+//! share nothing do not wait for each other.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use enforcer_common::account::Cause;
-use enforcer_common::{AccountId, Nanos};
+use enforcer_common::{AccountId, LimitId, Nanos};
 
 use super::Call;
+use super::pushback::Route;
+use crate::policy::Priority;
 
+/// Of each priority, so that a batch keeps no other call out.
 pub(super) const MOST_FOR_AN_AGENT: usize = 4096;
-const MOST_IN_ALL: usize = 16_384;
+/// Past the first of these, only an agent with very few calls waiting may add one.
+const MOST_IN_ALL: [usize; 2] = [16_384, 32_768];
+const VERY_FEW: usize = 16;
 
 /// A call's place in the order of arrival.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Ticket(pub(super) u64);
 
+/// What calls wait for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Line {
+    Limit(LimitId),
+    Concurrency(AccountId),
+    Pushback(Route),
+}
+
+#[derive(Clone)]
 pub(super) struct Waiter {
     pub(super) call: Call,
     pub(super) deadline: Nanos,
-    pub(super) line: Cause,
+    /// The lines in which it has had its turn, and need not wait for another.
+    pub(super) turns: Vec<Line>,
 }
+
+type Caller = (AccountId, Priority);
 
 #[derive(Default)]
 pub(super) struct Queue {
-    waiters: HashMap<Ticket, Waiter>,
-    lines: HashMap<Cause, BTreeSet<Ticket>>,
+    waiters: HashMap<Ticket, (Line, Waiter)>,
+    lines: HashMap<Line, Files>,
     deadlines: BTreeSet<(Nanos, Ticket)>,
-    per_tenant: BTreeMap<AccountId, usize>,
+    per_tenant: HashMap<Caller, usize>,
+}
+
+#[derive(Default)]
+struct Files {
+    files: BTreeMap<Caller, (Rank, BTreeSet<Ticket>)>,
+    order: BTreeMap<Rank, Caller>,
+    /// The `due` of the last file that was served.
+    clock: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    /// Something holds back this file alone, so the others go first.
+    gives_way: bool,
+    due: u64,
+    since: Ticket,
 }
 
 impl Queue {
     pub(super) fn has_room_for(&self, call: &Call) -> bool {
-        self.waiters.len() < MOST_IN_ALL && self.length_for(call.tenant()) < MOST_FOR_AN_AGENT
+        let own = self.per_tenant.get(&(call.tenant(), call.priority)).copied().unwrap_or(0);
+        own < MOST_FOR_AN_AGENT && self.waiters.len() < MOST_IN_ALL[usize::from(own < VERY_FEW)]
     }
 
-    fn length_for(&self, tenant: AccountId) -> usize {
-        self.per_tenant.get(&tenant).copied().unwrap_or(0)
+    pub(super) fn get(&self, ticket: Ticket) -> Option<&(Line, Waiter)> {
+        self.waiters.get(&ticket)
     }
 
-    pub(super) fn join(&mut self, ticket: Ticket, waiter: Waiter) {
-        self.lines.entry(waiter.line).or_default().insert(ticket);
-        self.deadlines.insert((waiter.deadline, ticket));
-        *self.per_tenant.entry(waiter.call.tenant()).or_default() += 1;
-        self.waiters.insert(ticket, waiter);
+    pub(super) fn calls(&self) -> impl Iterator<Item = &Call> {
+        self.waiters.values().map(|(_, waiter)| &waiter.call)
     }
 
-    pub(super) fn leave(&mut self, ticket: Ticket) -> Option<Waiter> {
-        let waiter = self.waiters.remove(&ticket)?;
-        self.deadlines.remove(&(waiter.deadline, ticket));
-        self.per_tenant.entry(waiter.call.tenant()).and_modify(|length| *length -= 1);
-        if self.lines.get_mut(&waiter.line).is_some_and(|l| l.remove(&ticket) && l.is_empty()) {
-            self.lines.remove(&waiter.line);
+    /// A call that is in that line already keeps its place.
+    pub(super) fn join(&mut self, ticket: Ticket, line: Line, waiter: Waiter, gives_way: bool) {
+        let (call, caller) = (waiter.call, (waiter.call.agent, waiter.call.priority));
+        if self.get(ticket).is_none_or(|&(present, _)| present != line) {
+            self.leave(ticket);
+            self.deadlines.insert((waiter.deadline, ticket));
+            *self.per_tenant.entry((call.tenant(), call.priority)).or_default() += 1;
         }
-        Some(waiter)
+        self.waiters.insert(ticket, (line, waiter));
+        let Files { files, order, clock } = self.lines.entry(line).or_default();
+        let fresh = Rank { gives_way, due: *clock + stride(call.priority), since: ticket };
+        let (rank, tickets) = files.entry(caller).or_insert((fresh, BTreeSet::new()));
+        tickets.insert(ticket);
+        order.remove(rank);
+        rank.gives_way |= gives_way;
+        order.insert(*rank, caller);
     }
 
-    pub(super) fn first_in(&self, line: Cause) -> Option<Ticket> {
-        self.lines.get(&line)?.first().copied()
+    /// Takes out a call that is admitted, which uses up its file's turn.
+    pub(super) fn serve(&mut self, ticket: Ticket) {
+        if let Some((line, Waiter { call, .. })) = self.waiters.get(&ticket)
+            && let Some(Files { files, order, clock }) = self.lines.get_mut(line)
+            && let Some((rank, _)) = files.get_mut(&(call.agent, call.priority))
+        {
+            order.remove(rank);
+            *clock = rank.due.max(*clock);
+            *rank = Rank { due: *clock + stride(call.priority), since: ticket, ..*rank };
+            order.insert(*rank, (call.agent, call.priority));
+        }
+        self.leave(ticket);
     }
 
-    pub(super) fn firsts(&self) -> BTreeSet<Ticket> {
-        self.lines.values().filter_map(BTreeSet::first).copied().collect()
+    pub(super) fn leave(&mut self, ticket: Ticket) {
+        let Some((line, Waiter { call, deadline, .. })) = self.waiters.remove(&ticket) else {
+            return;
+        };
+        self.deadlines.remove(&(deadline, ticket));
+        let tenant = (call.tenant(), call.priority);
+        match self.per_tenant.get_mut(&tenant) {
+            Some(length @ 2..) => *length -= 1,
+            _ => drop(self.per_tenant.remove(&tenant)),
+        }
+        let Some(Files { files, order, .. }) = self.lines.get_mut(&line) else { return };
+        let caller = (call.agent, call.priority);
+        if files.get_mut(&caller).is_some_and(|(_, all)| all.remove(&ticket) && all.is_empty()) {
+            files.remove(&caller).map(|(rank, _)| order.remove(&rank));
+        }
+        if files.is_empty() {
+            self.lines.remove(&line);
+        }
+    }
+
+    pub(super) fn turn_in(&self, line: Line) -> Option<Ticket> {
+        let Files { files, order, .. } = self.lines.get(&line)?;
+        let (_, caller) = order.first_key_value().filter(|(rank, _)| !rank.gives_way)?;
+        files.get(caller)?.1.first().copied()
+    }
+
+    /// Whether the call would pass others if it did not wait in `line`.
+    pub(super) fn is_ahead_of(&self, line: Line, call: &Call) -> bool {
+        let has_its_own = |it: &Files| it.files.contains_key(&(call.agent, call.priority));
+        self.lines.get(&line).is_some_and(has_its_own) || self.turn_in(line).is_some()
+    }
+
+    pub(super) fn has_calls_of(&self, line: Line, agent: AccountId) -> bool {
+        let all = (agent, Priority::Batch)..=(agent, Priority::Interactive);
+        self.lines.get(&line).is_some_and(|it| it.files.range(all).next().is_some())
+    }
+
+    /// Gives each file that gave way another chance. Returns the lines, the oldest turn first.
+    pub(super) fn begin_round(&mut self) -> Vec<Line> {
+        for Files { files, order, .. } in self.lines.values_mut() {
+            for (_, caller) in order.split_off(&Rank { gives_way: true, due: 0, since: Ticket(0) })
+            {
+                if let Some((rank, _)) = files.get_mut(&caller) {
+                    rank.gives_way = false;
+                    order.insert(*rank, caller);
+                }
+            }
+        }
+        let mut lines: Vec<_> = self.lines.keys().copied().collect();
+        lines.sort_by_cached_key(|&line| self.turn_in(line));
+        lines
     }
 
     pub(super) fn next_deadline(&self) -> Option<(Nanos, Ticket)> {
         self.deadlines.first().copied()
     }
+}
+
+fn stride(priority: Priority) -> u64 {
+    (Priority::Interactive.weight() / priority.weight()).into()
 }

@@ -12,6 +12,11 @@ const AGENTS: [AccountId; 2] = [AccountId(1), AccountId(2)];
 const PROVIDER: AccountId = AccountId(3);
 const START: Nanos = Nanos::from_secs(1000);
 
+pub(super) fn seeded(cases: u32) -> ProptestConfig {
+    let rng_seed = RngSeed::Fixed(3);
+    ProptestConfig { cases, rng_seed, failure_persistence: None, ..ProptestConfig::default() }
+}
+
 /// The maps, which outlive a desk.
 #[derive(Default)]
 struct Maps {
@@ -64,7 +69,6 @@ fn call(agent: usize, input: u64, output_limit: u64) -> Call {
     Call {
         agent: AGENTS[agent],
         provider: PROVIDER,
-        scopes: [AGENTS[agent], AccountId::NONE, AccountId::NONE, AccountId::NONE, PROVIDER],
         likely_input: input,
         bound: Bound {
             input_tokens: input,
@@ -148,7 +152,7 @@ fn a_limit_is_lowered_to_what_is_left_but_not_to_nothing() {
     let (mut desk, maps) = (Desk::default(), Maps::with_budget(100));
     let mut wanting = call(0, 30, 1000);
     wanting.bound.lowest_limit = Some(64);
-    let hold = admitted(&mut desk, &maps, wanting.clone());
+    let hold = admitted(&mut desk, &maps, wanting);
     assert_eq!((hold.lowered_to, hold.amount.usd), (Some(70), 100));
     desk.settle(&maps, hold, &bill(10), START);
     assert!(desk.arrive(&maps, wanting, START).1.unwrap().is_err());
@@ -157,7 +161,7 @@ fn a_limit_is_lowered_to_what_is_left_but_not_to_nothing() {
 #[test]
 fn a_full_queue_refuses_at_once() {
     let (mut desk, maps) = (Desk::default(), Maps::default());
-    desk.set_concurrency([(AGENTS[0], 1)].into());
+    desk.set_concurrency(AGENTS[0], Some(1));
     let _first = admitted(&mut desk, &maps, call(0, 0, 1));
     (0..queue::MOST_FOR_AN_AGENT).for_each(|_| _ = queued(&mut desk, &maps, call(0, 0, 1)));
     let outcome = desk.arrive(&maps, call(0, 0, 1), START).1;
@@ -301,7 +305,7 @@ impl Model {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(seeded(256))]
 
     #[test]
     fn spent_plus_held_never_passes_a_cap(steps in steps(100)) {

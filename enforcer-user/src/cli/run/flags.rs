@@ -5,7 +5,7 @@ use enforcer_common::{Meter, Period};
 
 use crate::policy::{Flags, LimitKey};
 
-const SETTINGS: [(&str, &str, &str); 13] = [
+const SETTINGS: [(&str, &str, &str); 19] = [
     (
         "model",
         "MODEL",
@@ -28,6 +28,17 @@ const SETTINGS: [(&str, &str, &str); 13] = [
     ),
     ("team", "TEAM", "A team of the running daemon's policy, whose limits then apply too"),
     (
+        "profile",
+        "PROFILE",
+        "A profile of the running daemon's policy, which the other flags adjust",
+    ),
+    ("user", "USER", "The user that it works for, whose limits in that policy then apply too"),
+    (
+        "priority",
+        "interactive|normal|batch",
+        "Its weight at limits that it shares [default: normal]",
+    ),
+    (
         "mode",
         "kernel|metered",
         "Estimate tokens and dollars from bytes, or end TLS and count them exactly [default: kernel]",
@@ -48,6 +59,17 @@ const SETTINGS: [(&str, &str, &str); 13] = [
         "The DNS servers that an allowlist admits and believes [default: the host's]",
     ),
     ("concurrency", "CALLS", "Metered: calls under way at once"),
+    ("retries", "0-3", "Metered: how often the daemon tries again after a 429 or 5xx [default: 0]"),
+    (
+        "fallback",
+        "MODELS",
+        "Metered: what stands in for a model that fails, such as '{gpt-4o: gpt-4o-mini}'",
+    ),
+    (
+        "coalesce",
+        "on|off",
+        "Metered: send identical calls, and embeddings, within 100 ms as one [default: off]",
+    ),
     (
         "on-daemon-down",
         "refuse|kernel",

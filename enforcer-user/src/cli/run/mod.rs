@@ -58,7 +58,7 @@ pub(super) struct Args {
     agent: Name,
     /// Run the command as this user instead
     #[arg(long = "as", value_name = "USER", value_hint = clap::ValueHint::Username)]
-    user: Option<String>,
+    as_user: Option<String>,
     /// Make the agent's cgroup below this one, not below the root
     #[arg(long, value_name = "CGROUP", env = "ENFORCER_CGROUP_PARENT", value_parser = CgroupPath::new)]
     cgroup_parent: Option<CgroupPath>,
@@ -94,7 +94,7 @@ enum Report {
 pub(super) fn run(folders: &Folders, args: Args) -> Result<ExitCode> {
     host::require_kernel()?;
     host::cgroup_mount()?;
-    let user = user_to_become(args.user.as_deref())?;
+    let user = user_to_become(args.as_user.as_deref())?;
     if user.is_some() && !host::is_root() {
         return Err(start_over_as_root());
     }

@@ -160,6 +160,9 @@ impl Daemon {
                     self.engine.guarding.forget_interfaces();
                     self.engine.guard(host::now());
                 }
+                Some(application) = self.engine.metering.applications.recv() => {
+                    self.engine.consider(application, host::now());
+                }
                 Some(news) = self.correspondents.news.recv() => self.hear(news),
                 Some(Ok(())) = self.correspondents.uninstall.join_next() => return Ok(Stop::Uninstalled),
                 Some(Ok(answers)) = self.lookups.join_next() => {
@@ -195,6 +198,7 @@ impl Daemon {
     fn tick(&mut self, now: Now) -> bool {
         self.check_file(now);
         self.engine.observe(now);
+        self.engine.share_out(now);
         if now.boot >= self.fold_at {
             self.fold_at = now.boot + FOLD;
             self.engine.fold(now);

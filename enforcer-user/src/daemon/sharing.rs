@@ -1,0 +1,100 @@
+//! Tells the desk who shares what and who is running, and opens the accounts that calls apply for.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use enforcer_common::AccountId;
+use enforcer_common::limit::Shape;
+
+use super::engine::Engine;
+use crate::books::Accounts;
+use crate::kernel::{Directory, Records};
+use crate::policy::{Agent, Commons, Name, Policy, Scope};
+use crate::proxy::{Application, Opened};
+use crate::quota::{Claimant, Desk, Now};
+use crate::text::list;
+
+/// With more agents than this, all are taken to be running and no cgroup is read.
+const MOST_LOOKED_AT: usize = 32;
+
+/// Call it once the accounts are provisioned. Returns a warning if some rate cannot be shared out.
+pub(super) fn plan(
+    desk: &mut Desk,
+    accounts: &Accounts,
+    policy: &Policy,
+    agents: &BTreeMap<Name, Agent>,
+) -> Result<Option<String>> {
+    let Accounts { records, directory, .. } = accounts;
+    let unlisted = accounts.unlisted_limits(policy);
+    let all = policy
+        .limits_of(agents.iter())
+        .chain(unlisted.iter().map(|(scope, it)| (scope.clone(), it)));
+    for (scope, limits) in all {
+        desk.set_concurrency(
+            directory.find(&scope).unwrap_or_default(),
+            accounts.concurrency_of(&scope, limits),
+        );
+    }
+
+    let mut plan = Vec::new();
+    for Commons { scope, agents, .. } in policy.commons(agents.iter()) {
+        for id in Directory::own(records, directory.find(&scope).unwrap_or_default())? {
+            let limit = records.limit(id)?;
+            let claimants = agents.iter().filter_map(|(name, agent)| {
+                let minimum = agent.minimum.of(Records::key_of(limit), &scope);
+                Some(Claimant {
+                    agent: directory.find(&Scope::agent(name))?,
+                    minimum,
+                    priority: agent.priority,
+                })
+            });
+            plan.extend((limit.shape() != Shape::Allowance).then(|| (id, claimants.collect())));
+        }
+    }
+    let mut raced_for = Vec::new();
+    for id in desk.plan_shares(records, plan) {
+        let limit = records.limit(id)?;
+        let owner = records.scope_of(AccountId(limit.owner.get()))?;
+        raced_for.extend(owner.map(|owner| format!("{} of {owner}", Records::key_of(limit))));
+    }
+    let finding = "the kernel shares out at most 15 rates for an agent, so agents in kernel mode race for these";
+    Ok((!raced_for.is_empty()).then(|| format!("{}: {finding}", list(raced_for))))
+}
+
+impl Engine {
+    pub(super) fn share_out(&self, now: Now) {
+        let teller = &self.metering.teller;
+        let looks = self.agents.len() <= MOST_LOOKED_AT
+            && teller.with_desk(|desk| desk.asks_who_is_running());
+        let is_stopped = |agent: &Agent| {
+            agent.interfaces.is_empty()
+                && !agent.cgroups.iter().any(|path| self.placement.cgroups.has_processes(path))
+        };
+        let stopped = self
+            .agents
+            .iter()
+            .filter(|(_, agent)| if looks { is_stopped(agent) } else { !agent.is_placed() });
+        let stopped: BTreeSet<_> = stopped
+            .filter_map(|(name, _)| self.accounts.directory.find(&Scope::agent(name)))
+            .collect();
+        teller.with_desk(|desk| {
+            desk.tick(&self.accounts.records, &|agent| !stopped.contains(&agent), now.boot)
+        });
+    }
+
+    pub(super) fn consider(&mut self, application: Application, now: Now) {
+        let Application { scope, tenant, announced, answer } = application;
+        let (policy, accounts) = (&self.source.policy, &mut self.accounts);
+        let found = match announced {
+            Some((news, used)) => accounts.learn(policy, &scope, &tenant, news, used, now),
+            None => accounts.open_unlisted(policy, &scope, &tenant, now),
+        };
+        let opened = found.and_then(|(id, limits)| {
+            if let Some(most) = limits.map(|limits| accounts.concurrency_of(&scope, &limits)) {
+                self.metering.teller.with_desk(|desk| desk.set_concurrency(id, most));
+            }
+            Ok(Opened { id, serial: accounts.records.account(id)?.serial.get() })
+        });
+        let _ = answer.send(opened.map_err(|error| format!("{error:#}")));
+    }
+}

@@ -1,0 +1,295 @@
+//! The scopes below a provider, which only a metered call shows: its accounts and its models.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use enforcer_common::limit::Window;
+use enforcer_common::{Meter, Period};
+use ring::digest::{SHA256, digest};
+use serde::{Deserialize, Serialize};
+
+use super::amount::{Portion, read_amount};
+use super::field::{Field, Read};
+use super::{
+    Algorithm, Api, Kind, LimitKey, Limits, Name, Policy, Provider, Quota, Schedules, Scope,
+};
+
+/// The start of the SHA-256 of an API key.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct KeyHash(u64);
+
+impl KeyHash {
+    pub(crate) fn of(key: &[u8]) -> Self {
+        Self(digest(&SHA256, key).as_ref().first_chunk().copied().map_or(0, u64::from_be_bytes))
+    }
+
+    /// The text is never echoed, since it may be the key itself.
+    fn read(text: &str) -> Result<Self, String> {
+        let digits =
+            text.strip_prefix("sha256:").filter(|hex| hex.bytes().all(|b| b.is_ascii_hexdigit()));
+        let hash = digits.and_then(|hex| u64::from_str_radix(hex.get(..16)?, 16).ok());
+        hash.map(Self).ok_or_else(|| {
+            "expected `sha256:` and at least 16 digits of `printf %s \"$KEY\" | sha256sum`, never the key itself".into()
+        })
+    }
+}
+
+impl fmt::Display for KeyHash {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "sha256:{:016x}", self.0)
+    }
+}
+
+/// How the fleet gives way when a provider answers 429.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Backoff {
+    /// So many in a row open an account's breaker, for `cooldown`.
+    pub(crate) refusals: u64,
+    pub(crate) cooldown: Duration,
+    /// The longest `Retry-After` that is believed.
+    pub(crate) longest_wait: Duration,
+}
+
+impl Default for Backoff {
+    fn default() -> Self {
+        Self {
+            refusals: 5,
+            cooldown: Duration::from_secs(60),
+            longest_wait: Duration::from_secs(600),
+        }
+    }
+}
+
+impl Backoff {
+    fn read(field: &Field) -> Read<Option<Self>> {
+        let mut backoff = Self::default();
+        if !field.is_map() {
+            return Ok(field.switch()?.then_some(backoff));
+        }
+        for entry in field.entries()? {
+            match entry.key {
+                "refusals" => {
+                    backoff.refusals = entry.parse(|t| read_amount(t, Meter::Requests))?
+                }
+                "cooldown" => backoff.cooldown = entry.duration()?,
+                "longest-wait" => backoff.longest_wait = entry.duration()?,
+                _ => return Err(entry.unknown_key(&["refusals", "cooldown", "longest-wait"])),
+            }
+            if backoff.refusals == 0 || backoff.cooldown.min(backoff.longest_wait).is_zero() {
+                return Err(entry.error("must be above 0; `backoff: off` passes every 429 on"));
+            }
+        }
+        Ok(Some(backoff))
+    }
+}
+
+/// What a provider's entry says of its accounts and models. The limits have the headroom taken off.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Accounts {
+    pub(crate) headroom: Option<Portion>,
+    pub(crate) backoff: Option<Backoff>,
+    pub(crate) learns_limits: bool,
+    /// Of each key that no entry lists.
+    pub(crate) limits_per_key: Limits,
+    listed: BTreeMap<Name, Limits>,
+    owners: BTreeMap<KeyHash, Name>,
+    models: BTreeMap<Name, Limits>,
+}
+
+impl Default for Accounts {
+    fn default() -> Self {
+        Self {
+            headroom: None,
+            backoff: Some(Backoff::default()),
+            learns_limits: true,
+            limits_per_key: Limits::default(),
+            listed: BTreeMap::new(),
+            owners: BTreeMap::new(),
+            models: BTreeMap::new(),
+        }
+    }
+}
+
+impl Accounts {
+    /// Returns false for a key that is not one of these.
+    pub(super) fn read_key(
+        &mut self,
+        provider: &Name,
+        entry: &Field,
+        schedules: &Schedules,
+    ) -> Read<bool> {
+        let limits = |field: &Field| Limits::read(field, Algorithm::SlidingWindow, Some(schedules));
+        match entry.key {
+            "headroom" => self.headroom = Some(entry.parse(super::amount::read_portion)?),
+            "backoff" => self.backoff = Backoff::read(entry)?,
+            "learn-limits" => self.learns_limits = entry.switch()?,
+            "limits-per-key" => self.limits_per_key = limits(entry)?,
+            "accounts" => {
+                for (name, account) in entry.named()? {
+                    account.parse_key(|name| Scope::within(Kind::Account, provider, name))?;
+                    self.read_account(name, &account, limits)?;
+                }
+            }
+            "models" => {
+                for (name, model) in entry.named()? {
+                    model.parse_key(|name| Scope::within(Kind::Model, provider, name))?;
+                    if name.as_str().trim_end_matches('*').contains('*') {
+                        return Err(model.error("can have a `*` only at its end"));
+                    }
+                    self.models.insert(name, super::read::read_group(&model, limits)?);
+                }
+            }
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    fn read_account(
+        &mut self,
+        name: Name,
+        field: &Field,
+        read: impl Fn(&Field) -> Read<Limits>,
+    ) -> Read<()> {
+        let (mut limits, mut keys) = (Limits::default(), Vec::new());
+        for entry in field.entries()? {
+            match entry.key {
+                "keys" => keys = entry.each(KeyHash::read)?,
+                "limits" => limits = read(&entry)?,
+                key if Limits::is_key(key) => return Err(entry.error("belongs under `limits`")),
+                _ => return Err(entry.unknown_key(&["keys", "limits"])),
+            }
+        }
+        if keys.is_empty() {
+            return Err(field.error("needs `keys`, the hashes of its API keys"));
+        }
+        for key in keys {
+            if let Some(other) =
+                self.owners.insert(key, name.clone()).filter(|other| *other != name)
+            {
+                return Err(
+                    field.error(format!("the key {key} already belongs to account {other}"))
+                );
+            }
+        }
+        self.listed.insert(name, limits);
+        Ok(())
+    }
+
+    pub(super) fn keep_to(&mut self, headroom: Portion) {
+        self.headroom = Some(headroom);
+        let all = self.listed.values_mut().chain(self.models.values_mut());
+        all.chain([&mut self.limits_per_key]).for_each(|limits| limits.keep_to(headroom));
+    }
+
+    pub(super) fn scopes<'a>(
+        &'a self,
+        provider: &'a Name,
+    ) -> impl Iterator<Item = (Scope, &'a Limits)> {
+        [(Kind::Account, &self.listed), (Kind::Model, &self.models)].into_iter().flat_map(
+            move |(kind, all)| {
+                all.iter().filter_map(move |(name, limits)| {
+                    Some((Scope::within(kind, provider, name.as_str()).ok()?, limits))
+                })
+            },
+        )
+    }
+
+    pub(super) fn has_limits(&self) -> bool {
+        let mut all =
+            self.listed.values().chain(self.models.values()).chain([&self.limits_per_key]);
+        all.any(|limits| !limits.is_empty())
+    }
+
+    /// The name of the account of a call with these keys. One that is listed goes before the others.
+    pub(crate) fn name_for(&self, keys: &[KeyHash]) -> String {
+        match (keys.iter().find_map(|key| self.owners.get(key)), keys.first()) {
+            (Some(name), _) => name.to_string(),
+            (None, Some(key)) => key.to_string(),
+            (None, None) => "no-key".into(),
+        }
+    }
+
+    pub(crate) fn limits_of(&self, account: &str) -> &Limits {
+        self.listed.get(account).unwrap_or(&self.limits_per_key)
+    }
+
+    /// The longest entry that covers `model`.
+    pub(crate) fn entry_for(&self, model: &str) -> Option<(&Name, &Limits)> {
+        let fitting = self.models.iter().filter(|(written, _)| is_model(written.as_str(), model));
+        fitting.max_by_key(|(written, _)| written.as_str().trim_end_matches('*').len())
+    }
+}
+
+/// A name covers its dated snapshots too, and one that ends in `*` all that start like it.
+pub(super) fn is_model(written: &str, model: &str) -> bool {
+    let stem = written.trim_end_matches('*');
+    let Some((start, rest)) = model.split_at_checked(stem.len()) else { return false };
+    let is_snapshot = |tag: &str| {
+        tag == "latest" || (tag.len() >= 3 && tag.bytes().take(3).all(|byte| byte.is_ascii_digit()))
+    };
+    start.eq_ignore_ascii_case(stem)
+        && (stem != written
+            || rest.is_empty()
+            || rest.strip_prefix(['-', '@']).is_some_and(is_snapshot))
+}
+
+/// The limits that a provider has stated for one account and model. The ledger keeps these.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Announcement {
+    pub(crate) provider: Name,
+    pub(crate) account: String,
+    pub(crate) model: String,
+    pub(crate) requests_per_minute: Option<u64>,
+    pub(crate) tokens_per_minute: Option<u64>,
+}
+
+impl Announcement {
+    pub(crate) fn rates(&self) -> impl Iterator<Item = (LimitKey, u64)> {
+        let both =
+            [(Meter::Requests, self.requests_per_minute), (Meter::Tokens, self.tokens_per_minute)];
+        both.into_iter()
+            .filter_map(|(meter, rate)| Some((LimitKey::new(meter, Period::Minute), rate?)))
+    }
+}
+
+impl Provider {
+    /// Those for which the policy gives nothing, not even `unlimited`.
+    fn limits_from(&self, announced: &Announcement) -> Limits {
+        let Self { accounts, .. } = self;
+        let of_model = accounts.entry_for(&announced.model).map(|(_, limits)| limits);
+        let written = [Some(&self.limits), Some(accounts.limits_of(&announced.account)), of_model];
+        let mut limits = Limits::default();
+        for (key, rate) in announced.rates().filter(|_| accounts.learns_limits) {
+            if !written.iter().flatten().any(|limits| limits.names(key)) {
+                // Anthropic refills tokens steadily, and a bucket can take back what its cache served.
+                let refills = self.api == Api::Anthropic && key.meter == Meter::Tokens;
+                let algorithm =
+                    if refills { Algorithm::TokenBucket } else { Algorithm::SlidingWindow };
+                let rate = rate.min(Window::MAX_SIZE);
+                limits.set_default(key, Quota { rate, burst: rate, algorithm });
+            }
+        }
+        limits.keep_to(accounts.headroom.unwrap_or(Portion::ALL));
+        limits
+    }
+}
+
+impl Policy {
+    /// The limits of a scope that a call has brought to light.
+    pub(crate) fn limits_of_unlisted(
+        &self,
+        scope: &Scope,
+        announced: Option<&Announcement>,
+    ) -> Limits {
+        let limits = || match scope.kind {
+            Kind::User => self.users.limits_of_any().cloned(),
+            Kind::Account => {
+                let provider = self.providers.get(scope.name.as_str().rsplit_once('/')?.0)?;
+                Some(provider.accounts.limits_per_key.clone())
+            }
+            _ => Some(self.providers.get(&announced?.provider)?.limits_from(announced?)),
+        };
+        limits().unwrap_or_default()
+    }
+}

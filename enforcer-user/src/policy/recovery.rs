@@ -1,0 +1,100 @@
+//! What the daemon does for a metered agent when a provider answers 429 or 5xx.
+
+use std::collections::BTreeMap;
+
+use super::Name;
+use super::account::is_model;
+use super::field::{Field, Read};
+use super::name::cycle_from;
+
+const MOST_RETRIES: u32 = 3;
+const MOST_FALLBACKS: usize = 64;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Jitter {
+    /// A wait is anywhere up to its longest.
+    #[default]
+    Full,
+    /// And at least half of that.
+    Equal,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Retries {
+    pub(crate) most: u32,
+    pub(crate) jitter: Jitter,
+}
+
+impl Retries {
+    pub(super) fn read(field: &Field) -> Read<Self> {
+        let mut retries = Self { most: MOST_RETRIES, ..Self::default() };
+        if !field.is_map() {
+            return Ok(Self { most: read_count(field)?, ..retries });
+        }
+        for entry in field.entries()? {
+            match entry.key {
+                "max" => retries.most = read_count(&entry)?,
+                "jitter" => {
+                    retries.jitter =
+                        entry.one_of(&[("full", Jitter::Full), ("equal", Jitter::Equal)])?;
+                }
+                _ => return Err(entry.unknown_key(&["max", "jitter"])),
+            }
+        }
+        Ok(retries)
+    }
+}
+
+fn read_count(field: &Field) -> Read<u32> {
+    match (field.switch(), field.text()?.parse()) {
+        (Ok(is_on), _) => Ok(if is_on { MOST_RETRIES } else { 0 }),
+        (_, Ok(count @ 0..=MOST_RETRIES)) => Ok(count),
+        _ => Err(field.error(format!("must be from 0 to {MOST_RETRIES}, `on` or `off`"))),
+    }
+}
+
+/// For each model, the one that stands in for it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Fallbacks(BTreeMap<Name, Name>);
+
+impl Fallbacks {
+    pub(super) fn read(field: &Field) -> Read<Self> {
+        if !field.is_map() {
+            return match field.switch() {
+                Ok(false) => Ok(Self::default()),
+                _ => Err(field.error("expected `off`, or pairs such as {gpt-4o: gpt-4o-mini}")),
+            };
+        }
+        let entries = field.named()?;
+        if entries.len() > MOST_FALLBACKS {
+            return Err(field.error(format!("can name at most {MOST_FALLBACKS} models")));
+        }
+        let pairs =
+            entries.iter().map(|(model, entry)| Ok((model.clone(), entry.parse(read_model)?)));
+        let fallbacks = Self(pairs.collect::<Read<_>>()?);
+        for (model, entry) in &entries {
+            if let Some(cycle) = cycle_from(model, |model| fallbacks.of(model.as_str())) {
+                return Err(entry.error(format!("the fallbacks form a cycle: {cycle}")));
+            }
+        }
+        Ok(fallbacks)
+    }
+
+    pub(crate) fn of(&self, model: &str) -> Option<&Name> {
+        let fitting = self.0.iter().filter(|(written, _)| is_model(written.as_str(), model));
+        fitting.max_by_key(|(written, _)| written.as_str().len()).map(|(_, other)| other)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+/// It may be written into a path.
+fn read_model(text: &str) -> Result<Name, String> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.:/@".contains(c);
+    Name::new(text)
+        .ok()
+        .filter(|_| text.chars().all(is_plain))
+        .ok_or_else(|| format!("{text:?} is not the name of one model"))
+}

@@ -1,0 +1,209 @@
+//! What a provider says of its own limits: in the headers of any reply, and when it refuses a call.
+
+use std::time::{Duration, SystemTime};
+
+use http::HeaderMap;
+use http::header::{DATE, RETRY_AFTER};
+use serde_json::Value;
+
+use super::coding::decoded;
+
+pub(crate) const RETRY_AFTER_MS: &str = "retry-after-ms";
+pub(crate) const SHOULD_RETRY: &str = "x-should-retry";
+/// Parts of the codes with which a 429 says that the account is out of money, and not too fast.
+const OUT_OF_CREDIT: [&str; 5] =
+    ["insufficient_quota", "credit_balance", "spend_limit", "usage_limit_exceeded", "billing_"];
+const CODES: [&str; 3] = ["/error/type", "/error/code", "/error/details/error_code"];
+
+/// A 429 or a 5xx.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Pushback {
+    pub(crate) wait: Option<Duration>,
+    /// The start of a `Retry-After` that is malformed, or longer than is believed.
+    pub(crate) absurdity: Option<String>,
+    pub(crate) is_out_of_credit: bool,
+    /// The provider says that another try would not help.
+    pub(crate) is_final: bool,
+}
+
+impl Pushback {
+    pub(crate) fn read(
+        headers: &HeaderMap,
+        body: &bytes::Bytes,
+        longest: Duration,
+        now: SystemTime,
+    ) -> Self {
+        let body = decoded(headers, body)
+            .ok()
+            .and_then(|body| serde_json::from_slice::<Value>(&body).ok());
+        // Gemini wraps the error of a stream in a list.
+        let body = body.as_ref().map_or(&Value::Null, |body| body.get(0).unwrap_or(body));
+        let text =
+            |name: &str| headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
+        // The provider's clock may differ from this host's.
+        let now = text(DATE.as_str())
+            .and_then(|date| httpdate::parse_http_date(&date).ok())
+            .unwrap_or(now);
+        let until = |date: &str| {
+            Some(httpdate::parse_http_date(date).ok()?.duration_since(now).unwrap_or_default())
+        };
+        let mut details = body["error"]["details"].as_array().into_iter().flatten();
+        let stated = [
+            text(RETRY_AFTER.as_str())
+                .map(|text| (seconds(&text, 1.0).or_else(|| until(&text)), text)),
+            text(RETRY_AFTER_MS).map(|text| (seconds(&text, 0.001), text)),
+            details
+                .find_map(|it| it["retryDelay"].as_str())
+                .map(|text| (seconds(text.trim_end_matches('s'), 1.0), text.into())),
+        ];
+        let stated = stated.iter().flatten();
+        let absurd = stated.clone().find(|(wait, _)| wait.is_none_or(|wait| wait > longest));
+        let mut codes = CODES.iter().filter_map(|&code| body.pointer(code)?.as_str());
+        let is_out_of_credit =
+            codes.any(|code| OUT_OF_CREDIT.iter().any(|part| code.contains(part)));
+        Self {
+            // Azure can ask for 1 s in one header and 0 ms in the other.
+            wait: stated.filter_map(|&(wait, _)| wait).max().map(|wait| wait.min(longest)),
+            absurdity: absurd.map(|(_, text)| text.chars().take(40).collect()),
+            is_out_of_credit,
+            is_final: is_out_of_credit || text(SHOULD_RETRY).is_some_and(|text| text == "false"),
+        }
+    }
+}
+
+fn seconds(text: &str, unit: f64) -> Option<Duration> {
+    let number = text.trim().parse::<f64>().ok().filter(|number| *number >= 0.0)?;
+    Some(Duration::try_from_secs_f64(number * unit).unwrap_or(Duration::MAX))
+}
+
+/// A limit for one minute, and how much of it is in use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Announced {
+    pub(crate) rate: u64,
+    pub(crate) used: u64,
+}
+
+/// The limits on requests and on tokens. `seller` is the provider's id in the price table.
+pub(crate) fn announced_in(headers: &HeaderMap, seller: Option<&str>) -> [Option<Announced>; 2] {
+    // The headers with the limit and with what is left of it: OpenAI's, Anthropic's and Mistral's.
+    const REQUESTS: [[&str; 2]; 3] = [
+        ["x-ratelimit-limit-requests", "x-ratelimit-remaining-requests"],
+        ["anthropic-ratelimit-requests-limit", "anthropic-ratelimit-requests-remaining"],
+        ["x-ratelimit-limit-req-minute", "x-ratelimit-remaining-req-minute"],
+    ];
+    const TOKENS: [[&str; 2]; 3] = [
+        ["x-ratelimit-limit-tokens", "x-ratelimit-remaining-tokens"],
+        ["anthropic-ratelimit-tokens-limit", "anthropic-ratelimit-tokens-remaining"],
+        ["x-ratelimit-limit-tokens-minute", "x-ratelimit-remaining-tokens-minute"],
+    ];
+    let number = |name: &str| headers.get(name)?.to_str().ok()?.trim().parse::<u64>().ok();
+    let read = |names: [[&str; 2]; 3], period| {
+        let found = names.into_iter().find_map(|[limit, left]| {
+            let rate = number(limit).filter(|&rate| rate != 0)?;
+            Some(Announced { rate, used: rate.saturating_sub(number(left).unwrap_or(rate)) })
+        });
+        found.filter(|_| number(period).is_none_or(|seconds| seconds == 60))
+    };
+    // Groq's requests are for a day.
+    let requests =
+        read(REQUESTS, "x-ratelimit-renewalperiod-requests").filter(|_| seller != Some("groq"));
+    [requests, read(TOKENS, "x-ratelimit-renewalperiod-tokens")]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn headers(pairs: &[(&'static str, &str)]) -> HeaderMap {
+        pairs.iter().map(|&(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect()
+    }
+
+    fn read(pairs: &[(&'static str, &str)], body: &'static str) -> Pushback {
+        Pushback::read(
+            &headers(pairs),
+            &body.into(),
+            Duration::from_secs(600),
+            SystemTime::UNIX_EPOCH,
+        )
+    }
+
+    #[test]
+    fn a_wait_is_read_wherever_a_provider_puts_it() {
+        let date = [
+            ("date", "Sat, 26 Dec 2026 10:00:00 GMT"),
+            ("retry-after", "Sat, 26 Dec 2026 10:00:07 GMT"),
+        ];
+        let gemini = r#"[{"error": {"details": [{"violations": []}, {"retryDelay": "48.5s"}]}}]"#;
+        for (pushback, millis) in [
+            (read(&[("retry-after", "1.5")], ""), 1500),
+            (read(&[("retry-after", "1"), ("retry-after-ms", "0")], ""), 1000),
+            (read(&[("retry-after-ms", "250")], "<html>"), 250),
+            (read(&date, ""), 7000),
+            (read(&[], gemini), 48_500),
+        ] {
+            assert_eq!(
+                pushback,
+                Pushback { wait: Some(Duration::from_millis(millis)), ..Pushback::default() }
+            );
+        }
+    }
+
+    #[test]
+    fn an_absurd_wait_is_capped_and_a_malformed_one_is_not_believed() {
+        let cap = Some(Duration::from_secs(600));
+        let cases = [
+            ("601", cap),
+            ("1e400", cap),
+            ("Fri, 01 Jan 2100 00:00:00 GMT", cap),
+            ("-5", None),
+            ("NaN", None),
+            ("soon", None),
+            ("", None),
+        ];
+        for (text, wait) in cases {
+            let pushback = read(&[("retry-after", text)], "");
+            assert_eq!((pushback.wait, pushback.absurdity.as_deref()), (wait, Some(text)));
+        }
+    }
+
+    #[test]
+    fn being_out_of_credit_is_told_from_being_too_fast() {
+        for (body, is_out) in [
+            (
+                r#"{"error": {"type": "insufficient_quota", "code": "credit_balance_exhausted"}}"#,
+                true,
+            ),
+            (
+                r#"{"error": {"type": "rate_limit_error", "details": {"error_code": "enforced_spend_limit_reached"}}}"#,
+                true,
+            ),
+            (
+                r#"{"error": {"type": "rate_limit_error", "details": {"error_code": "ramp_limit_exceeded"}}}"#,
+                false,
+            ),
+            (
+                r#"{"error": {"type": "tokens", "code": "rate_limit_exceeded", "message": "see billing_"}}"#,
+                false,
+            ),
+        ] {
+            let pushback = read(&[], body);
+            assert_eq!([pushback.is_out_of_credit, pushback.is_final], [is_out; 2], "{body}");
+        }
+    }
+
+    #[test]
+    fn only_limits_for_a_minute_are_learned() {
+        let mut all = vec![
+            ("x-ratelimit-limit-requests", "500"),
+            ("x-ratelimit-remaining-requests", "490"),
+            ("anthropic-ratelimit-tokens-limit", "8000"),
+        ];
+        let [requests, tokens] =
+            [(500, 10), (8000, 0)].map(|(rate, used)| Some(Announced { rate, used }));
+        assert_eq!(announced_in(&headers(&all), None), [requests, tokens]);
+        assert_eq!(announced_in(&headers(&all), Some("groq")), [None, tokens]);
+        all.push(("x-ratelimit-renewalperiod-requests", "10"));
+        assert_eq!(announced_in(&headers(&all), None), [None, tokens]);
+        assert_eq!(announced_in(&headers(&[("x-ratelimit-limit-tokens", "-1")]), None), [None; 2]);
+    }
+}

@@ -1,0 +1,206 @@
+//! One try at a call: admitted, sent, and answered as far as the head of its reply.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context as _, anyhow};
+use bytes::Bytes;
+use http::request::Parts;
+use http::{HeaderValue, Response, StatusCode, Version, header};
+use http_body_util::{BodyExt as _, Either, Full, Limited};
+use hyper::body::Incoming;
+use tokio::time::timeout;
+
+use super::body::{Flight, Metered};
+use super::caller::Caller;
+use super::exchange::{Reply, size_of_headers, strip, whole};
+use super::payer::{Payer, Want};
+use super::room::Share;
+use super::session::Session;
+use super::stream::InCall;
+use super::tab::Tab;
+use super::upstream::{Outgoing, Sender};
+use super::{LARGE, PATIENCE, patiently};
+use crate::provider::{Pushback, RETRY_AFTER_MS, Reader, Refusal, Request, SHOULD_RETRY};
+
+const LARGEST_ERROR: usize = 1 << 20;
+
+/// A request that has been read, and can be sent any number of times.
+#[derive(Clone)]
+pub(super) struct Draft {
+    pub(super) head: Parts,
+    pub(super) body: Bytes,
+    pub(super) request: Request,
+    pub(super) caller: Caller,
+}
+
+pub(super) enum Sent {
+    Replying(Reply),
+    Failed(Box<Failure>),
+}
+
+/// A 429 or a 5xx, read whole and settled.
+#[derive(Clone)]
+pub(super) struct Failure {
+    pub(super) reply: Response<Bytes>,
+    pub(super) pushback: Pushback,
+}
+
+impl Draft {
+    pub(super) fn is_heavy(&self) -> bool {
+        self.body.len() > LARGE || self.head.headers.contains_key(header::CONTENT_ENCODING)
+    }
+
+    pub(super) fn want(&self) -> Want {
+        Want {
+            order: self.request.order.clone(),
+            caller: self.caller.clone(),
+            most_input: self.request.most_input,
+            bytes: self.head.uri.path().len()
+                + size_of_headers(&self.head.headers)
+                + self.body.len(),
+            opens_a_connection: false,
+            least_patience: Duration::ZERO,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Attempt<'a> {
+    pub(super) session: &'a Arc<Session>,
+    pub(super) payer: Payer<'a>,
+}
+
+impl Attempt<'_> {
+    /// The connection is charged with the first of its calls that is admitted.
+    pub(super) async fn admit(self, want: Want) -> Result<Tab, Refusal> {
+        let opens_a_connection = !self.session.is_paid.swap(true, Relaxed);
+        self.payer.open(Want { opens_a_connection, ..want }).await.inspect_err(|_| {
+            self.session.is_paid.fetch_and(!opens_a_connection, Relaxed);
+        })
+    }
+
+    /// `in_call` is kept until the reply has ended.
+    pub(super) async fn send(
+        self,
+        mut tab: Tab,
+        mut draft: Draft,
+        in_call: InCall,
+    ) -> Result<Sent, Refusal> {
+        strip(&mut draft.head.headers);
+        let (request, sender, reply) = self.post(&mut tab, draft).await?;
+        if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
+            return Err(self.fail(&anyhow!("it switched to a protocol that was not asked for")));
+        }
+        self.receive(tab, &request, sender, reply, in_call).await
+    }
+
+    pub(super) async fn post(
+        self,
+        tab: &mut Tab,
+        draft: Draft,
+    ) -> Result<(Request, Sender, Response<Incoming>), Refusal> {
+        let is_heavy = draft.is_heavy();
+        let Draft { mut head, body, mut request, .. } = draft;
+        let (limit, ask) = (tab.lowered_to(), self.payer.seller.ask_for_usage);
+        let body = patiently(is_heavy, || request.edit(&mut head, body, limit, ask));
+        let outgoing = Outgoing::from_parts(head, Either::Left(Full::new(body)));
+        let is_off = |is_off| if is_off { tab.set_off() } else { tab.call_back() };
+        let sent = self.session.upstream.send(outgoing, is_off).await;
+        let (sender, reply) = sent.map_err(|error| self.fail(&error))?;
+        if !is_pushback(reply.status()) {
+            self.payer.hear_success(tab, reply.status(), reply.headers()).await;
+        }
+        Ok((request, sender, reply))
+    }
+
+    pub(super) async fn receive(
+        self,
+        tab: Tab,
+        request: &Request,
+        sender: Sender,
+        reply: Response<Incoming>,
+        in_call: InCall,
+    ) -> Result<Sent, Refusal> {
+        let (mut head, body) = reply.into_parts();
+        let (reader, received) =
+            (Reader::new(request, &head.headers), size_of_headers(&head.headers));
+        strip(&mut head.headers);
+        if let Some(limit) = tab.lowered_to() {
+            head.headers.insert("x-enforcer-output-limit", limit.into());
+        }
+        head.version = Version::default();
+        let session = Arc::clone(self.session);
+        let share = Share::of(&session.tenancy.room, &session.shared.room);
+        let flight = Flight { tab, reader, status: head.status, received, share, sender, session };
+        if is_pushback(head.status) {
+            return Ok(Sent::Failed(
+                self.read_failure(flight, Response::from_parts(head, body)).await?.into(),
+            ));
+        } else if flight.reader.shortens() {
+            head.headers.remove(header::CONTENT_LENGTH);
+        }
+        Ok(Sent::Replying(Response::from_parts(
+            head,
+            Either::Left(Metered::new(body, flight, in_call)),
+        )))
+    }
+
+    /// Only its body tells a 429 that will pass from one that will not.
+    async fn read_failure(
+        self,
+        mut flight: Flight,
+        reply: Response<Incoming>,
+    ) -> Result<Failure, Refusal> {
+        let (mut head, body) = reply.into_parts();
+        let read = timeout(PATIENCE, Limited::new(body, LARGEST_ERROR).collect()).await;
+        let read = read
+            .map_err(anyhow::Error::from)
+            .and_then(|read| read.map_err(anyhow::Error::from_boxed));
+        let body = read.map(|body| body.to_bytes());
+        let known = body.as_ref().cloned().unwrap_or_default();
+        let rule = self.payer.seller.accounts.backoff;
+        let longest = rule.map_or(Duration::MAX, |rule| rule.longest_wait);
+        let pushback = Pushback::read(&head.headers, &known, longest, SystemTime::now());
+        self.payer.hear_failure(&flight.tab, head.status, &pushback);
+        flight.feed(known);
+        flight.land(body.is_ok());
+
+        if pushback.is_out_of_credit {
+            head.headers.insert(SHOULD_RETRY, HeaderValue::from_static("false"));
+        }
+        // Some SDKs really would sleep for days.
+        if pushback.absurdity.is_some() && rule.is_some() {
+            head.headers.remove(RETRY_AFTER_MS);
+            head.headers
+                .insert(header::RETRY_AFTER, pushback.wait.map_or(1, |wait| wait.as_secs()).into());
+        }
+        let body = body
+            .with_context(|| format!("the body of its {} could not be read", head.status.as_u16()));
+        Ok(Failure {
+            reply: Response::from_parts(head, body.map_err(|error| self.fail(&error))?),
+            pushback,
+        })
+    }
+
+    pub(super) fn fail(self, error: &anyhow::Error) -> Refusal {
+        let why =
+            self.session.upstream.explain(&format!("provider {}", self.payer.seller.name), error);
+        tracing::debug!("agent {}: {why}", self.payer.terms.name);
+        Refusal::error(&self.payer.terms.name, StatusCode::BAD_GATEWAY, why)
+    }
+}
+
+impl Sent {
+    pub(super) fn into_reply(self) -> Reply {
+        match self {
+            Self::Replying(reply) => reply,
+            Self::Failed(failure) => failure.reply.map(whole),
+        }
+    }
+}
+
+fn is_pushback(status: StatusCode) -> bool {
+    status == StatusCode::TOO_MANY_REQUESTS || status.is_server_error()
+}

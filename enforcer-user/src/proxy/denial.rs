@@ -1,0 +1,64 @@
+//! Puts the desk's denial of a call into words.
+
+use enforcer_common::account::Cause;
+use enforcer_common::{AccountId, Nanos};
+use http::StatusCode;
+
+use crate::books::{Block, Reason};
+use crate::kernel::{Records, host};
+use crate::policy::{self, Name, Scope};
+use crate::provider::{Refusal, Why};
+use crate::quota::Denial;
+
+/// `payer` is the account of the agent `name`, or one of its purses.
+pub(super) fn refusal(records: &Records, payer: AccountId, name: &Name, denial: Denial) -> Refusal {
+    let unread =
+        || Refusal::error(name, StatusCode::SERVICE_UNAVAILABLE, "the limits cannot be read");
+    explain(records, payer, name, denial).unwrap_or_else(unread)
+}
+
+fn explain(records: &Records, agent: AccountId, name: &Name, denial: Denial) -> Option<Refusal> {
+    let now = host::now();
+    let (block, until, owner) = match denial {
+        Denial::Fault => return None,
+        Denial::Paused => (Block::paused(name), Nanos::FOREVER, agent),
+        Denial::Breaker { until } => (Block::breaker(until, now), until, agent),
+        Denial::By { cause, until } => {
+            let owner = match cause {
+                Cause::Limit(id) | Cause::Holds(id) | Cause::Share(id) => {
+                    AccountId(records.limit(id).ok()?.owner.get())
+                }
+                Cause::Concurrency(scope)
+                | Cause::Pushback(scope)
+                | Cause::AccountBreaker(scope) => scope,
+                _ => agent,
+            };
+            (
+                Block::of(records, records.account(agent).ok()?, cause, until, now).ok()?,
+                until,
+                owner,
+            )
+        }
+    };
+    let scope = records.scope_of(owner).ok()?.unwrap_or_else(|| Scope::agent(name));
+    let renews_in = || block.lifts_at?.duration_since(now.wall).try_into().ok();
+    Some(Refusal {
+        why: match block.reason {
+            Reason::Protocol | Reason::Rate => Why::Rate,
+            Reason::Breaker => Why::Breaker,
+            Reason::Budget => Why::Budget,
+            Reason::Paused => Why::Paused,
+        },
+        message: block.sentence(now.wall),
+        lifts_in: if until == Nanos::FOREVER {
+            renews_in()
+        } else {
+            Some((until - now.boot).into())
+        },
+        agent: name.clone(),
+        scope: Some(
+            scope.as_purse().map_or(scope, |(_, tool)| Scope::new(policy::Kind::Tool, &tool)),
+        ),
+        limit: block.limit.map(Into::into),
+    })
+}

@@ -1,0 +1,130 @@
+//! Sees a call through its provider's 429s and 5xx, with the retries and fallbacks that its agent has.
+
+use std::hash::{DefaultHasher, Hash as _, Hasher as _};
+use std::time::Duration;
+
+use http::{HeaderValue, StatusCode};
+
+use super::attempt::{Attempt, Draft, Failure, Sent};
+use super::exchange::Reply;
+use super::payer::Want;
+use super::stream::InCall;
+use super::{coalesce, patiently};
+use crate::kernel::host;
+use crate::provider::{Refusal, Request, SHOULD_RETRY};
+use crate::quota;
+
+/// A retry may wait this long for its turn whatever `max-wait` is, since a release has jitter.
+const LEAST_PATIENCE: Duration = Duration::from_secs(2);
+
+pub(super) async fn see_through(
+    attempt: Attempt<'_>,
+    draft: Draft,
+    in_call: InCall,
+) -> Result<Reply, Refusal> {
+    let mut course =
+        Course { attempt, draft: draft.clone(), first: draft, retries: 0, has_fallen_back: false };
+    let mut last = None;
+    let sent = loop {
+        match course.try_once(last.is_none(), &in_call).await {
+            Ok(Sent::Failed(failure)) if course.goes_on_after(&failure).await => {
+                last = Some(failure)
+            }
+            Ok(sent) => break sent,
+            // The provider's own answer says more than the refusal of a try that nobody asked for.
+            Err(refusal) => break Sent::Failed(last.ok_or(refusal)?),
+        }
+    };
+    Ok(course.finish(sent))
+}
+
+struct Course<'a> {
+    attempt: Attempt<'a>,
+    first: Draft,
+    draft: Draft,
+    retries: u32,
+    has_fallen_back: bool,
+}
+
+impl Course<'_> {
+    async fn try_once(&mut self, is_first: bool, in_call: &InCall) -> Result<Sent, Refusal> {
+        let Attempt { session, payer } = self.attempt;
+        while !payer.terms.agent.fallbacks.is_empty()
+            && payer.is_gated(&self.draft.want())
+            && self.fall_back()
+        {}
+        if is_first
+            && payer.terms.agent.coalesces
+            && let Some(sent) =
+                Box::pin(coalesce::try_together(session, &self.draft, in_call)).await
+        {
+            return sent;
+        }
+        let least_patience = if is_first { Duration::ZERO } else { LEAST_PATIENCE };
+        let tab = self.attempt.admit(Want { least_patience, ..self.draft.want() }).await?;
+        self.attempt.send(tab, self.draft.clone(), in_call.clone()).await
+    }
+
+    /// Waits until the next try is due. Returns false if there is to be none.
+    async fn goes_on_after(&mut self, failure: &Failure) -> bool {
+        let payer = self.attempt.payer;
+        if failure.pushback.is_final {
+            return false;
+        } else if failure.reply.status() == StatusCode::TOO_MANY_REQUESTS && self.fall_back() {
+            return true;
+        }
+        let rule = payer.terms.agent.retries;
+        if rule.most != 0 && !payer.shared.exhausted.lock().has(self.hash(), host::boot_time()) {
+            let spent = payer.spent(self.draft.want()).await;
+            let retry_after = failure.pushback.wait.map(Into::into);
+            let failure = quota::Failure { retries: self.retries, retry_after, spent };
+            if let Some(wait) = failure.next_try_in(rule, fastrand::f64()) {
+                self.retries += 1;
+                tokio::time::sleep(wait.into()).await;
+                return true;
+            }
+        }
+        self.fall_back()
+    }
+
+    /// The new request is read like any other, so it is held and priced as the model that runs.
+    fn fall_back(&mut self) -> bool {
+        let (payer, Draft { head, request, caller, .. }) = (self.attempt.payer, &self.draft);
+        let next = patiently(self.draft.is_heavy(), || {
+            let other = payer.terms.agent.fallbacks.of(request.order.model.as_deref()?)?;
+            let mut head = head.clone();
+            let body = request.for_model(&mut head, other.as_str())?;
+            let request = Request::read(payer.seller.api, &head, &body).ok();
+            // Read back as anything else, it could lead round in a circle that the policy does not show.
+            let request = request.filter(|it| it.order.model.as_deref() == Some(other.as_str()))?;
+            Some(Draft { head, body, request, caller: caller.clone() })
+        });
+        self.has_fallen_back |= next.is_some();
+        next.map(|next| self.draft = next).is_some()
+    }
+
+    fn finish(self, sent: Sent) -> Reply {
+        let has_failed = matches!(sent, Sent::Failed(_));
+        let mut reply = sent.into_reply();
+        let headers = reply.headers_mut();
+        if self.retries != 0 {
+            headers.insert("x-enforcer-retries", self.retries.into());
+        }
+        if self.retries != 0 && has_failed {
+            headers.insert(SHOULD_RETRY, HeaderValue::from_static("false"));
+            self.attempt.payer.shared.exhausted.lock().note(self.hash(), host::boot_time());
+        }
+        let model = self.draft.request.order.model.filter(|_| self.has_fallen_back);
+        if let Some(model) = model.and_then(|model| model.try_into().ok()) {
+            headers.insert("x-enforcer-fallback", model);
+        }
+        reply
+    }
+
+    /// An SDK's retry has other headers, and all else the same.
+    fn hash(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        (self.attempt.payer.agent, &self.first.head.uri, &self.first.body).hash(&mut hasher);
+        hasher.finish()
+    }
+}

@@ -1,0 +1,116 @@
+//! Finds the accounts of the users, keys and models that calls name. The daemon opens new ones.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use enforcer_common::{AccountId, Nanos};
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot};
+
+use super::Teller;
+use crate::kernel::host;
+use crate::policy::{Announcement, Scope};
+
+/// More than the maps hold, so at this many some are closed and can be forgotten.
+const MOST_KNOWN: usize = 20_000;
+/// A provider whose headers keep changing is believed anew this often.
+const STEADY: Nanos = Nanos::from_secs(10);
+
+/// Asks the daemon for a scope's account.
+pub(crate) struct Application {
+    pub(crate) scope: Scope,
+    /// Whose share of the maps it takes.
+    pub(crate) tenant: Scope,
+    /// What a provider has said of the scope, and the requests and tokens that it has counted already.
+    pub(crate) announced: Option<(Announcement, [u64; 2])>,
+    pub(crate) answer: oneshot::Sender<Result<Opened, String>>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Opened {
+    pub(crate) id: AccountId,
+    pub(crate) serial: u64,
+}
+
+pub(super) struct Scopes {
+    teller: Arc<Teller>,
+    daemon: mpsc::Sender<Application>,
+    known: Mutex<HashMap<Scope, Opened>>,
+    /// What was last passed on of each, and when.
+    heard: Mutex<HashMap<Scope, (Announcement, Nanos)>>,
+}
+
+impl Scopes {
+    pub(super) fn new(teller: &Arc<Teller>, daemon: mpsc::Sender<Application>) -> Self {
+        Self {
+            teller: Arc::clone(teller),
+            daemon,
+            known: Mutex::default(),
+            heard: Mutex::default(),
+        }
+    }
+
+    /// The account stays open for long enough to admit a call.
+    pub(super) fn find(&self, scope: &Scope) -> Option<AccountId> {
+        let opened = *self.known.lock().get(scope)?;
+        if self.teller.keep_open(opened) {
+            return Some(opened.id);
+        }
+        self.known.lock().remove(scope);
+        self.heard.lock().remove(scope);
+        None
+    }
+
+    pub(super) async fn open(
+        &self,
+        scope: &Scope,
+        tenant: impl FnOnce() -> Scope,
+    ) -> Result<AccountId, String> {
+        match self.find(scope) {
+            Some(id) => Ok(id),
+            None => self.apply(scope.clone(), tenant(), None).await,
+        }
+    }
+
+    /// Passes on what a provider has announced, if that is news.
+    pub(super) async fn learn(
+        &self,
+        scope: Scope,
+        tenant: Scope,
+        news: Announcement,
+        used: [u64; 2],
+    ) -> Result<(), String> {
+        {
+            let (mut heard, now) = (self.heard.lock(), host::boot_time());
+            let is_in_force = || self.known.lock().contains_key(&scope);
+            if heard
+                .get(&scope)
+                .is_some_and(|(last, at)| now - *at < STEADY || (*last == news && is_in_force()))
+            {
+                return Ok(());
+            } else if heard.len() >= MOST_KNOWN {
+                heard.clear();
+            }
+            heard.insert(scope.clone(), (news.clone(), now));
+        }
+        self.apply(scope, tenant, Some((news, used))).await.map(drop)
+    }
+
+    async fn apply(
+        &self,
+        scope: Scope,
+        tenant: Scope,
+        announced: Option<(Announcement, [u64; 2])>,
+    ) -> Result<AccountId, String> {
+        let (answer, answered) = oneshot::channel();
+        let _ =
+            self.daemon.send(Application { scope: scope.clone(), tenant, announced, answer }).await;
+        let opened = answered.await.map_err(|_| "the daemon is being replaced; try again")??;
+        let mut known = self.known.lock();
+        if known.len() >= MOST_KNOWN {
+            known.retain(|_, opened| self.teller.is_open(*opened));
+        }
+        known.insert(scope, opened);
+        Ok(opened.id)
+    }
+}

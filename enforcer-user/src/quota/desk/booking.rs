@@ -1,0 +1,155 @@
+//! What an admitted call sets aside, and what it is charged in the end.
+
+use enforcer_common::account::{Account, Counter, Refusal};
+use enforcer_common::{AccountId, Meter, Nanos};
+
+use super::{Denial, Desk, Hold, Outcome};
+use crate::quota::holds::{self, Store, is_guarded};
+use crate::quota::parties::Parties;
+use crate::quota::shares::Shares;
+use crate::quota::{Amount, Bill, Call, Ticket};
+
+/// One desk's part of what an account has under way and held.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Part {
+    calls: u64,
+    held: Amount,
+}
+
+impl Desk {
+    pub(crate) fn is_idle(&self) -> bool {
+        self.own.is_empty()
+    }
+
+    /// Charges in full the holds that are not this desk's, since their calls may have been served.
+    /// For when no other desk is alive. Returns the accounts that had any.
+    pub(crate) fn forfeit_the_rest(
+        &self,
+        store: &impl Store,
+        accounts: impl Iterator<Item = AccountId> + Clone,
+        now: Nanos,
+    ) -> Vec<(AccountId, Amount)> {
+        let mut forfeited = Vec::new();
+        for (id, account) in accounts.clone().filter_map(|id| Some((id, store.find_account(id)?))) {
+            let own = self.own.get(&id).copied().unwrap_or_default();
+            account.under_way.set(own.calls);
+            let rest = Amount::held_by(account).combine(own.held, u64::saturating_sub);
+            if rest != Amount::default() {
+                rest.forfeit(store, account, now);
+                forfeited.push((id, rest));
+            }
+        }
+        holds::recount(store, accounts);
+        forfeited
+    }
+
+    /// Charges `bill` and frees the hold, in an order in which a crash can only charge too much.
+    pub(crate) fn settle(&mut self, store: &impl Store, hold: Hold, bill: &Bill, now: Nanos) {
+        self.book(store, &hold, u64::wrapping_sub);
+        self.gates.note_end(&hold, now);
+        let Some(parties) = Parties::of(store, &hold.call) else { return };
+        for (account, _) in parties.accounts() {
+            count(account, bill);
+            account.count(Counter::RequestsOverran, bill.exceeds(hold.amount).into());
+            account.last_spent.set(now.0);
+            account.last_active.set(now.0);
+        }
+        let [.., announced] = hold.call.below;
+        for toll in parties.tolls() {
+            let (mut due, mut paid) = (bill.amount().on(toll.limit.meter()), 0);
+            if toll.limit.meter() == Meter::Tokens && !is_guarded(toll.limit) {
+                paid = toll.ask.take;
+                if hold.call.cache_is_free && toll.limit.owner.get() == announced.0 {
+                    due = due.saturating_sub(bill.tokens.cache_read);
+                }
+            }
+            match due.checked_sub(paid) {
+                Some(rest) => parties.charge(&self.shares, toll, rest, now),
+                None => parties.refund(&self.shares, toll, paid - due, now),
+            }
+        }
+        parties.accounts().for_each(|(account, _)| hold.amount.release(store, account));
+    }
+
+    /// Charges bytes that no request announced, as debt.
+    pub(crate) fn carry(store: &impl Store, call: &Call, sent: u64, received: u64, now: Nanos) {
+        let Some(parties) = Parties::of(store, call) else { return };
+        for (account, _) in parties.accounts() {
+            account.count(Counter::BytesSent, sent);
+            account.count(Counter::BytesReceived, received);
+        }
+        for toll in parties.tolls().filter(|toll| toll.limit.meter() == Meter::Bytes) {
+            parties.charge(&Shares::default(), toll, sent + received, now);
+        }
+    }
+
+    /// Admits a call whatever the limits say, because it is under way already.
+    pub(crate) fn impose(&mut self, store: &impl Store, call: Call, now: Nanos) -> Outcome {
+        let parties = Parties::of(store, &call).ok_or(Denial::Fault)?;
+        parties.tolls().for_each(|toll| parties.charge(&self.shares, toll, toll.ask.take, now));
+        let ticket = self.next_ticket();
+        Ok(self.admit(&parties, ticket, call.bound.output_limit, now))
+    }
+
+    pub(super) fn admit<S: Store>(
+        &mut self,
+        parties: &Parties<S>,
+        ticket: Ticket,
+        limit: u64,
+        now: Nanos,
+    ) -> Hold {
+        let call = *parties.call;
+        let amount = call.bound.with_limit(limit);
+        let lowered_to = (limit < call.bound.output_limit).then_some(limit);
+        for (account, is_request) in parties.accounts() {
+            amount.hold(parties.store, account);
+            account.count(Counter::ConnectionsAdmitted, (call.connection && is_request).into());
+            account.count(Counter::RequestsAdmitted, is_request.into());
+            account.count(Counter::RequestsLowered, lowered_to.is_some().into());
+            account.count(Counter::BytesSent, call.bytes);
+            account.last_spent.set(now.0);
+            account.last_active.set(now.0);
+        }
+        // A budget that was too small for one call does not block an agent whose next one fits.
+        let agent = parties.agent;
+        if let Some(last) = agent.last_refusal().filter(|last| last.until == Nanos::FOREVER)
+            && amount != Amount::default()
+            && agent.is_enforced(now)
+        {
+            agent.note_refusal(Refusal { until: now, ..last });
+        }
+        call.route.into_iter().for_each(|route| self.gates.note_sent(ticket, route, now));
+        let hold = Hold { call, ticket, amount, lowered_to };
+        self.book(parties.store, &hold, u64::wrapping_add);
+        hold
+    }
+
+    /// Adds a call to those under way, or takes it off.
+    fn book(&mut self, store: &impl Store, hold: &Hold, change: fn(u64, u64) -> u64) {
+        let scopes = hold.call.scopes().map(|scope| (scope, 1, Amount::default()));
+        let payers = hold.call.payers().map(|payer| (payer, 0, hold.amount));
+        for (id, calls, held) in scopes.chain(payers).filter(|&(id, ..)| id != AccountId::NONE) {
+            let own = self.own.entry(id).or_default();
+            *own = Part { calls: change(own.calls, calls), held: own.held.combine(held, change) };
+            if own.calls == 0 && own.held == Amount::default() {
+                self.own.remove(&id);
+            }
+            store.find_account(id).map(|account| account.under_way.add(change(0, calls)));
+        }
+    }
+}
+
+fn count(account: &Account, bill: &Bill) {
+    let Amount { input, output, usd } = bill.amount();
+    if bill.tokens_are_estimated {
+        Amount { input, output, usd: 0 }.count_for(account);
+    } else {
+        account.count(Counter::ExactTokensIn, input);
+        account.count(Counter::ExactCacheRead, bill.tokens.cache_read);
+        account.count(Counter::ExactCacheWrite, bill.tokens.cache_write);
+        account.count(Counter::ExactTokensOut, output);
+    }
+    account.count(if bill.usd_is_estimated { Counter::Usd } else { Counter::ExactUsd }, usd);
+    let is_estimated = bill.tokens_are_estimated || bill.usd_is_estimated;
+    account.count(Counter::RequestsEstimated, is_estimated.into());
+}

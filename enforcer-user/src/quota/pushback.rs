@@ -1,0 +1,290 @@
+//! Keeps the fleet off an account and model that has answered 429, and lets it back on gently.
+
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash as _, Hasher as _};
+
+use enforcer_common::account::Cause;
+use enforcer_common::{AccountId, Nanos};
+
+use super::holds::Store;
+use super::parties::Snag;
+use super::queue::{Line, Ticket};
+use super::tally::Tally;
+use super::{Call, Hold};
+use crate::policy::Backoff;
+
+const SECOND: Nanos = Nanos::from_secs(1);
+/// The provider's pace is judged by what it took within this time.
+const MEMORY: Nanos = Nanos::from_secs(60);
+/// A release starts at this part of that pace, and doubles in each `MEMORY`.
+const CAUTION: f64 = 0.8;
+/// Calls a second, for a provider that has taken next to nothing.
+const SLOWEST: f64 = 2.0;
+/// A release is over once nobody has had to wait for this long.
+const CALM: Nanos = Nanos::from_secs(10);
+/// The kernel cannot pace a release, so it spreads it over about as long as it waited, within these.
+const SPREAD: [Nanos; 2] = [SECOND, Nanos::from_secs(5)];
+/// In tokens, input and output. A larger call probes only if no small one comes within a second.
+const SMALL: u64 = 4096;
+/// Past this many, accounts and models are followed only from their first 429.
+const MOST_FOLLOWED: usize = 4096;
+
+/// An account of a provider's, and a model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Route {
+    account: (AccountId, u64),
+    model: u64,
+}
+
+impl Route {
+    pub(crate) fn new(provider: AccountId, account: &str, model: &str) -> Self {
+        let [account, model] = [account, model].map(|name| {
+            let mut hasher = DefaultHasher::new();
+            name.hash(&mut hasher);
+            hasher.finish()
+        });
+        Self { account: (provider, account), model }
+    }
+}
+
+/// How a provider has answered a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Answer {
+    /// Also with an error that waiting would not mend, such as being out of credit.
+    Taken,
+    /// A 429, and the wait that it names.
+    TooMany(Option<Nanos>),
+    /// A 5xx.
+    Failed,
+}
+
+/// What an answer has changed, for the log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Turn {
+    Gated(Nanos),
+    BreakerOpened,
+    BreakerReopened,
+    BreakerClosed,
+}
+
+pub(super) struct Gates {
+    gates: HashMap<Route, Gate>,
+    breakers: HashMap<(AccountId, u64), Breaker>,
+    /// What this desk last told the kernel of each provider.
+    told: HashMap<AccountId, Nanos>,
+    random: fastrand::Rng,
+}
+
+#[derive(Default)]
+struct Gate {
+    /// No call before this.
+    next_at: Nanos,
+    /// Calls that were sent and not refused.
+    taken: Tally,
+    release: Option<Release>,
+}
+
+struct Release {
+    /// In calls a second.
+    pace: f64,
+    from: Nanos,
+    busy_at: Nanos,
+}
+
+#[derive(Default)]
+struct Breaker {
+    streak: u64,
+    heard_at: Nanos,
+    open_until: Option<Nanos>,
+    probe: Option<Ticket>,
+}
+
+impl Default for Gates {
+    fn default() -> Self {
+        Self::with(fastrand::Rng::with_seed(0))
+    }
+}
+
+impl Gates {
+    pub(super) fn with(random: fastrand::Rng) -> Self {
+        Self { gates: HashMap::new(), breakers: HashMap::new(), told: HashMap::new(), random }
+    }
+
+    /// What keeps the call from its provider, if anything does.
+    pub(super) fn snag(&self, store: &impl Store, call: &Call, now: Nanos) -> Option<Snag> {
+        let route = call.route?;
+        let snag = |cause, until: Nanos| Snag::new(cause, Line::Pushback(route), until - now);
+        let breaker = self.breakers.get(&route.account);
+        let by_breaker = breaker.and_then(|breaker| {
+            let (cause, until) = (Cause::AccountBreaker(call.provider), breaker.open_until?);
+            let amount = call.bound.with_limit(call.bound.output_limit);
+            // A call that costs nothing may not count against the account, so it makes a poor probe.
+            let is_small = (1..=SMALL).contains(&(call.likely_input + amount.output));
+            match breaker.probe {
+                Some(_) => Some(snag(cause, now)),
+                None if now < until => Some(snag(cause, until)),
+                None if is_small || now >= until + SECOND => None,
+                None => Some(Snag { gives_way: true, ..snag(cause, until + SECOND) }),
+            }
+        });
+        let own = self.gates.get(&route).map(|gate| gate.next_at);
+        let until = own.max(self.inherited(store, call.provider)).filter(|&until| until > now);
+        let by_gate = until.map(|until| snag(Cause::Pushback(call.provider), until));
+        by_gate.into_iter().chain(by_breaker).max_by_key(|snag| snag.wait)
+    }
+
+    /// Whether a 429 itself holds the call back, and not just the pace of a release.
+    pub(super) fn is_shut(&self, route: Route, now: Nanos) -> bool {
+        let release = self.gates.get(&route).and_then(|gate| gate.release.as_ref());
+        release.is_some_and(|release| now < release.from)
+    }
+
+    pub(super) fn note_wait(&mut self, route: Route, now: Nanos) {
+        if let Some(Gate { release: Some(release), .. }) = self.gates.get_mut(&route) {
+            release.busy_at = release.busy_at.max(now);
+        }
+    }
+
+    pub(super) fn note_sent(&mut self, ticket: Ticket, route: Route, now: Nanos) {
+        if let Some(Breaker { open_until: Some(until), probe: probe @ None, .. }) =
+            self.breakers.get_mut(&route.account)
+            && now >= *until
+        {
+            *probe = Some(ticket);
+        }
+        if self.gates.len() >= MOST_FOLLOWED && !self.gates.contains_key(&route) {
+            return;
+        }
+        let gate = self.gates.entry(route).or_default();
+        gate.taken.add(1, MEMORY, now);
+        gate.release = gate.release.take().filter(|release| now - release.busy_at < CALM);
+        if let Some(Release { pace, from, .. }) = gate.release {
+            let pace = pace * ((now - from).0 as f64 / MEMORY.0 as f64).exp2();
+            let gap = Nanos((SECOND.0 as f64 / pace * (0.75 + self.random.f64() / 2.0)) as u64);
+            // From when it was due, if that was just now: a timer is late by more than a fast pace's gap.
+            gate.next_at = gate.next_at.max(now - Nanos::from_millis(5)) + gap;
+        }
+    }
+
+    pub(super) fn hear(
+        &mut self,
+        store: &impl Store,
+        hold: &Hold,
+        answer: Answer,
+        rule: Backoff,
+        now: Nanos,
+    ) -> Option<Turn> {
+        let route = hold.call.route?;
+        match answer {
+            Answer::Failed => None,
+            Answer::Taken => self.hear_success(hold.ticket, route, now),
+            Answer::TooMany(wait) => self.hear_refusal(store, hold.ticket, route, wait, rule, now),
+        }
+    }
+
+    /// A probe that has told nothing is followed by another.
+    pub(super) fn note_end(&mut self, hold: &Hold, now: Nanos) {
+        let breaker = hold.call.route.and_then(|route| self.breakers.get_mut(&route.account));
+        if let Some(breaker) = breaker.filter(|breaker| breaker.probe == Some(hold.ticket)) {
+            (breaker.probe, breaker.open_until) = (None, Some(now + SECOND));
+        }
+    }
+
+    /// Keeps the kernel waiting for probes, and forgets what is long past.
+    pub(super) fn tend(&mut self, store: &impl Store, now: Nanos) {
+        let probed = self.breakers.iter().filter(|(_, breaker)| breaker.probe.is_some());
+        for provider in probed.map(|(&(provider, _), _)| provider).collect::<Vec<_>>() {
+            self.tell_kernel(store, provider, now + SECOND, SECOND);
+        }
+        self.gates.retain(|_, gate| {
+            gate.taken.add(0, MEMORY, now);
+            gate.taken.first_at().is_some() || now < gate.next_at + MEMORY
+        });
+        // An open one waits for its probe for as long as anyone is likely to come back.
+        self.breakers.retain(|_, it| {
+            it.probe.is_some() || now - it.open_until.unwrap_or(it.heard_at) < Nanos(10 * MEMORY.0)
+        });
+    }
+
+    fn hear_success(&mut self, ticket: Ticket, route: Route, now: Nanos) -> Option<Turn> {
+        let breaker = self.breakers.get(&route.account)?;
+        let was_open = breaker.open_until.is_some();
+        if was_open && breaker.probe != Some(ticket) {
+            return None;
+        }
+        self.breakers.remove(&route.account);
+        for (_, gate) in
+            self.gates.iter_mut().filter(|(other, _)| was_open && other.account == route.account)
+        {
+            let pace = gate.release.as_ref().map_or(SLOWEST, |release| release.pace);
+            let from = gate.next_at.max(now);
+            gate.release = Some(Release {
+                pace,
+                from: gate.release.as_ref().map_or(now, |it| it.from.max(now)),
+                busy_at: from,
+            });
+        }
+        was_open.then_some(Turn::BreakerClosed)
+    }
+
+    fn hear_refusal(
+        &mut self,
+        store: &impl Store,
+        ticket: Ticket,
+        route: Route,
+        wait: Option<Nanos>,
+        rule: Backoff,
+        now: Nanos,
+    ) -> Option<Turn> {
+        let breaker = self.breakers.entry(route.account).or_default();
+        (breaker.streak, breaker.heard_at) = (breaker.streak + 1, now);
+        let doubled = Nanos(SECOND.0 << (breaker.streak - 1).min(4));
+        let wait = wait.unwrap_or(doubled).min(rule.longest_wait.into());
+        let turn = match breaker.open_until {
+            None => (breaker.streak >= rule.refusals).then_some(Turn::BreakerOpened),
+            Some(_) => {
+                breaker.probe.take_if(|probe| *probe == ticket).map(|_| Turn::BreakerReopened)
+            }
+        };
+        if turn.is_some() {
+            let until = now + rule.cooldown.into();
+            breaker.open_until = Some(until);
+            // Long enough for a metered probe to go first.
+            self.tell_kernel(store, route.account.0, until + SECOND + SECOND, SPREAD[1]);
+        }
+        self.tell_kernel(store, route.account.0, now + wait, wait);
+
+        let gate = self.gates.entry(route).or_default();
+        let shut_until = gate.release.as_ref().map_or(Nanos::ZERO, |release| release.from);
+        let from = shut_until.max(now + wait);
+        gate.taken.add(-1, MEMORY, now);
+        let span = (from - gate.taken.first_at().unwrap_or(now)).max(SECOND);
+        let pace = CAUTION * gate.taken.within(MEMORY, now) * SECOND.0 as f64 / span.0 as f64;
+        gate.release = Some(Release { pace: pace.max(SLOWEST), from, busy_at: from });
+        gate.next_at = from + Nanos(self.random.u64(..Nanos::from_millis(250).0));
+        turn.or((now >= shut_until).then_some(Turn::Gated(wait)))
+    }
+
+    /// The kernel sees no key or model, so it holds back every call to the provider.
+    fn tell_kernel(
+        &mut self,
+        store: &impl Store,
+        provider: AccountId,
+        until: Nanos,
+        waited: Nanos,
+    ) {
+        let Some(account) = store.find_account(provider) else { return };
+        if until.0 > account.pushback.until.get() {
+            account.pushback.provider.set(provider.0);
+            account.pushback.spread.set(waited.clamp(SPREAD[0], SPREAD[1]).0);
+            account.pushback.until.set(until.0);
+            self.told.insert(provider, until);
+        }
+    }
+
+    /// A wait that another daemon was told of. Whose key it was for is not known here.
+    fn inherited(&self, store: &impl Store, provider: AccountId) -> Option<Nanos> {
+        let until = Nanos(store.find_account(provider)?.pushback.until.get());
+        (self.told.get(&provider) != Some(&until)).then_some(until)
+    }
+}

@@ -1,0 +1,120 @@
+use super::*;
+
+/// A call that was on its way already.
+const IN_FLIGHT: Nanos = Nanos::from_millis(40);
+
+fn arrivals_in<'f>(fleet: &'f Fleet, from: Nanos, to: Nanos) -> Vec<&'f Arrival> {
+    fleet.arrivals.iter().filter(|it| (from..to).contains(&it.at)).collect()
+}
+
+#[test]
+fn a_429_keeps_every_agent_away_and_the_release_brings_no_second() {
+    for seed in 0..10 {
+        // The policy knows nothing of the provider's limit, which the fleet is within until it has queued.
+        let world = world("");
+        let mut fleet = Fleet::new(&world, &[STEADY; 10], seed);
+        fleet.ceiling = (15, Nanos::from_secs(1));
+        fleet.run_until(second(20));
+        fleet.shut_until = second(25);
+        fleet.run_until(second(55));
+        let refusals = fleet.too_many();
+        assert!(refusals.iter().all(|&at| at <= refusals[0] + IN_FLIGHT), "{refusals:?}");
+        assert!(arrivals_in(&fleet, refusals[0] + IN_FLIGHT, second(25)).is_empty());
+        assert!(arrivals_in(&fleet, second(25), second(55)).len() > 200);
+        assert_eq!(fleet.refused, [0; 10]);
+    }
+}
+
+#[test]
+fn a_release_ends_and_then_bursts_pass_again() {
+    let world = world("");
+    let mut fleet = Fleet { shut_until: second(3), ..Fleet::new(&world, &[STEADY], 1) };
+    fleet.run_until(second(30));
+    (0..50).for_each(|_| fleet.call(0, Priority::Normal));
+    assert!(fleet.too_many().len() == 1 && fleet.waiting.is_empty());
+}
+
+#[test]
+fn kernel_mode_agents_wait_too_and_other_models_do_not() {
+    let world = world("");
+    let (mut agents, other) = (in_modes(&[STEADY; 8], |at| at == 0), 8);
+    agents.push(Agent { model: "small", ..STEADY });
+    let mut fleet =
+        Fleet { retry_after: Some(Nanos::from_secs(8)), ..Fleet::new(&world, &agents, 1) };
+    fleet.run_until(second(5));
+    fleet.shut_until = fleet.now + IN_FLIGHT;
+    fleet.call(0, Priority::Normal);
+    fleet.run_until(second(40));
+    let gated_at = fleet.turns[0].0;
+    let meanwhile = arrivals_in(&fleet, gated_at + IN_FLIGHT, gated_at + Nanos::from_secs(8));
+    assert!(meanwhile.len() >= 7 && meanwhile.iter().all(|it| it.agent == other), "{meanwhile:?}");
+    assert_eq!(fleet.refused, [0; 9]);
+    assert!(fleet.served(START..second(40)).iter().all(|&calls| calls >= 38));
+}
+
+#[test]
+fn five_in_a_row_open_the_breaker_and_one_small_call_probes_it() {
+    let world = world("");
+    let large = Agent { tokens: 50_000, every: Nanos::from_millis(300), model: "other", ..STEADY };
+    let agents = [STEADY, large, large, Agent { is_metered: false, from: second(10), ..STEADY }];
+    let mut fleet = Fleet {
+        shut_until: second(100),
+        retry_after: Some(Nanos::from_secs(1)),
+        ..Fleet::new(&world, &agents, 1)
+    };
+    fleet.run_until(second(160));
+    let turns: Vec<_> =
+        fleet.turns.iter().filter(|(_, turn)| !matches!(turn, Turn::Gated(_))).collect();
+    let [
+        &(opened, Turn::BreakerOpened),
+        &(reopened, Turn::BreakerReopened),
+        &(closed, Turn::BreakerClosed),
+    ] = turns[..]
+    else {
+        panic!("{turns:?}");
+    };
+    assert_eq!(arrivals_in(&fleet, START, opened + STEP).len(), 5);
+    for (from, to) in [(opened, reopened), (reopened, closed)] {
+        let [probe] = arrivals_in(&fleet, from + IN_FLIGHT, to + STEP)[..] else {
+            panic!("not one probe")
+        };
+        assert!(probe.agent == 0 && probe.at - from >= Nanos::from_secs(60), "{probe:?}");
+    }
+    assert!(
+        fleet.too_many().len() == 6
+            && fleet.served(closed..second(160)).iter().all(|&calls| calls > 5)
+    );
+}
+
+#[test]
+fn a_large_call_probes_if_no_small_one_comes_and_a_lost_probe_is_followed_by_another() {
+    let (world, mut desk) = (world(""), Desk::default());
+    let route = Some(Route::new(PROVIDER, "account", "model"));
+    let call = Call {
+        agent: id_of(0),
+        provider: PROVIDER,
+        route,
+        likely_input: 50_000,
+        ..Call::default()
+    };
+    let admit = |desk: &mut Desk, at| desk.arrive(&world, call, second(at)).1.unwrap().ok();
+    for hold in [(); 5].map(|()| admit(&mut desk, 0).unwrap()) {
+        desk.hear(&world, &hold, Answer::TooMany(None), Backoff::default(), START);
+    }
+    assert!(admit(&mut desk, 60).is_none());
+    let probe = admit(&mut desk, 61).unwrap();
+    assert!(admit(&mut desk, 70).is_none());
+    desk.settle(&world, probe, &Bill::default(), second(70));
+    assert!(admit(&mut desk, 72).is_some() && admit(&mut desk, 80).is_none());
+}
+
+#[test]
+fn a_new_daemon_waits_out_what_the_last_one_was_told() {
+    let world = world("");
+    let mut fleet =
+        Fleet { shut_until: second(20), ..Fleet::new(&world, &[Agent { lanes: 1, ..STEADY }], 1) };
+    fleet.run_until(second(5));
+    let mut next = Fleet { now: second(5), ..Fleet::new(&world, &[STEADY], 1) };
+    next.run_until(second(25));
+    assert!(next.arrivals[0].at >= second(20));
+}
