@@ -38,7 +38,7 @@ enum Task {
     },
     /// Measure what the hooks, metering and an idle daemon cost
     Bench {
-        /// Only `kernel` or `metered` mode, or `containers`
+        /// Only `kernel` or `metered` mode, `containers` or `fleet`
         #[arg(value_name = "MODE")]
         only: Option<PathBuf>,
     },

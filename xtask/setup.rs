@@ -13,6 +13,7 @@ pub(crate) type Need = (&'static str, &'static str);
 pub(crate) const SANDBOX: &[Need] = &[("ip", "iproute2")];
 pub(crate) const TESTS: &[Need] = &[
     ("curl", "curl"),
+    ("faketime", "faketime"),
     ("git", "git"),
     ("nft", "nftables"),
     ("node", "nodejs"),

@@ -4,6 +4,7 @@ mod allowlist;
 mod bad_input;
 mod breaker;
 mod containers;
+mod fleet;
 mod guard;
 mod lifecycle;
 mod limits;

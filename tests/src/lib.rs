@@ -5,6 +5,7 @@ pub mod client;
 pub mod cluster;
 mod dns;
 pub mod docker;
+pub mod fleet;
 pub mod footprint;
 pub mod guest;
 mod host;

@@ -1,3 +1,5 @@
+mod fleet;
+
 use enforcer_common::{Meter, Period};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};

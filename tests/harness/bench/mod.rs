@@ -22,17 +22,28 @@ pub enum Mode {
     Kernel,
     Metered,
     Containers,
+    Fleet,
 }
 
 pub fn run(only: Option<Mode>) -> Result<()> {
     // Kernel mode goes last, since it stays on one core.
-    let all: [(_, fn() -> _); 3] = [
+    let all: [(_, fn() -> _); 4] = [
+        (Mode::Fleet, fleet),
         (Mode::Containers, containers::run),
         (Mode::Metered, metered::run),
         (Mode::Kernel, kernel::run),
     ];
     let mut wanted = all.into_iter().filter(|(mode, _)| only.is_none_or(|only| only == *mode));
     wanted.try_for_each(|(_, run)| run())
+}
+
+fn fleet() -> Result<()> {
+    println!(
+        "Ten agents at one call a second, for 10 minutes, on an account that takes 500 a minute:\n"
+    );
+    println!("| Enforcer | 429s | Of the limit | Largest share over smallest |\n|---|---|---|---|");
+    enforcer_tests::fleet::share_an_account(10)?.iter().for_each(|outcome| println!("{outcome}"));
+    Ok(())
 }
 
 fn quartiles(values: impl Iterator<Item = f64>) -> [f64; 3] {

@@ -3,6 +3,7 @@
 //!
 //! It listens on every address of the sandbox, and answers to any name. The path decides the format.
 
+mod account;
 mod anthropic;
 mod bedrock;
 mod gemini;
@@ -30,6 +31,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 
+pub use account::{Account, Arrival};
 pub use bedrock::SECRET_KEY;
 pub use reply::Reply;
 pub use tls::Issuer;
@@ -69,6 +71,7 @@ pub struct StandIn(Arc<Mutex<State>>);
 
 struct State {
     tallies: HashMap<String, Tally>,
+    accounts: HashMap<String, Account>,
     accepted: u64,
     handshakes: u64,
     tunnels: u64,
@@ -83,6 +86,7 @@ impl StandIn {
     pub(crate) async fn start(ca_file: &Path) -> Result<Self> {
         let standin = Self(Arc::new(Mutex::new(State {
             tallies: HashMap::new(),
+            accounts: HashMap::new(),
             accepted: 0,
             handshakes: 0,
             tunnels: 0,
@@ -104,6 +108,11 @@ impl StandIn {
 
     pub fn tally(&self, key: &str) -> Tally {
         self.with_tally(key, |tally| *tally)
+    }
+
+    /// The account of one API key. Its calls are logged from the first time that it is asked for.
+    pub fn account<T>(&self, key: &str, work: impl FnOnce(&mut Account) -> T) -> T {
+        work(self.0.lock().unwrap().accounts.entry(key.into()).or_default())
     }
 
     /// TCP connections, whoever made them.
@@ -185,6 +194,12 @@ impl StandIn {
         let body = body.collect().await?.to_bytes();
         let scripted = self.0.lock().unwrap().scripted.get(head.uri.path()).cloned();
         let mut reply = scripted.map_or_else(|| generate(&head, &body), Ok)?;
+        if let Some(account) = self.0.lock().unwrap().accounts.get_mut(&key) {
+            let agent =
+                head.headers.get("x-agent").and_then(|it| it.to_str().ok()).unwrap_or_default();
+            let order: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
+            reply = account.answer(agent, order["model"].as_str().unwrap_or_default(), reply);
+        }
         let accepts = head.headers.get("accept-encoding").and_then(|value| value.to_str().ok());
         if accepts.is_some_and(|value| value.contains("gzip")) && self.0.lock().unwrap().compresses
         {

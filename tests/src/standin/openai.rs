@@ -60,10 +60,19 @@ pub(super) fn response_events(order: &Order) -> Vec<(Value, u64)> {
     [first].into_iter().chain(deltas).chain([last]).collect()
 }
 
+/// Each vector starts with the length of its text.
 pub(super) fn embedding(order: &Order) -> Reply {
+    let input = &order.body["input"];
+    let texts = input.as_array().map_or(std::slice::from_ref(input), Vec::as_slice);
+    if texts.iter().any(|text| text == "") {
+        return Reply::error(400, "invalid_request_error");
+    }
+    let data = texts.iter().enumerate().map(|(index, text)| {
+        json!({"object": "embedding", "index": index, "embedding": [text.as_str().map_or(0, str::len) as f64, -0.5]})
+    });
     let reply = json!({
         "object": "list", "model": order.body["model"],
-        "data": [{"object": "embedding", "index": 0, "embedding": [0.25, -0.5]}],
+        "data": Vec::from_iter(data),
         "usage": {"prompt_tokens": order.input, "total_tokens": order.input},
     });
     Reply { pieces: vec![(reply.to_string().into(), 0)], ..order.whole(&Value::Null) }

@@ -1,0 +1,55 @@
+"""Makes calls at the times that it reads as JSON, in seconds from then, and prints how each went."""
+
+import argparse
+import http.client
+import json
+import queue
+import ssl
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+parser = argparse.ArgumentParser()
+parser.add_argument("host")
+parser.add_argument("key")
+parser.add_argument("agent")
+parser.add_argument("--lanes", type=int, default=64, help="calls that can be under way at once")
+parser.add_argument("--model", default="gpt-4o")
+parser.add_argument("--plain", action="store_true")
+args = parser.parse_args()
+
+context = None if args.plain else ssl.create_default_context()
+idle = queue.LifoQueue()
+headers = {"authorization": f"Bearer {args.key}", "x-agent": args.agent}
+prompt = [{"role": "user", "content": "word" * 100}]
+body = json.dumps({"model": args.model, "messages": prompt, "max_tokens": 20})
+
+
+def connect():
+    try:
+        return idle.get_nowait()
+    except queue.Empty:
+        if args.plain:
+            return http.client.HTTPConnection(args.host, timeout=60)
+        return http.client.HTTPSConnection(args.host, timeout=60, context=context)
+
+
+def call(at):
+    time.sleep(max(0, start + at - time.time()))
+    began, connection = time.time(), connect()
+    try:
+        connection.request("POST", "/v1/chat/completions", body.encode(), headers)
+        reply = connection.getresponse()
+        reply.read()
+        status = reply.status
+        idle.put(connection)
+    except (OSError, http.client.HTTPException):
+        connection.close()
+        status = 0
+    return {"began": began, "ended": time.time(), "status": status}
+
+
+print("ready", flush=True)
+times, start = json.loads(sys.stdin.readline()), time.time()
+with ThreadPoolExecutor(args.lanes) as pool:
+    print(json.dumps(list(pool.map(call, times))), flush=True)
