@@ -45,7 +45,7 @@ impl Window {
 
     /// A provider counts a call from when it arrives, which is a handshake after it was admitted.
     pub fn margin(period: Nanos) -> Nanos {
-        Nanos(period.0 / 100).min(Nanos::from_millis(400))
+        Nanos(period.0 / 50).min(Nanos::from_millis(800))
     }
 
     pub fn configure_sliding(&self, size: u64, period: Nanos) {

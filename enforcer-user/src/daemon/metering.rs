@@ -82,6 +82,7 @@ impl Metering {
                 self.proxy = Some(Proxy::start(
                     &self.teller,
                     &self.pins,
+                    &accounts.directory,
                     view()?,
                     handed_over,
                     self.applicants.clone(),

@@ -56,7 +56,7 @@ use self::listeners::Listeners;
 use self::room::Room;
 use self::scopes::Scopes;
 use self::stream::Calls;
-use crate::kernel::{Pins, Steering, host};
+use crate::kernel::{Directory, Pins, Steering, host};
 use crate::quota::Exhausted;
 
 /// How long a client may take over a handshake, a request's head, or the next piece of its body.
@@ -126,13 +126,14 @@ impl Proxy {
     pub(crate) fn start(
         teller: &Arc<Teller>,
         pins: &Pins,
+        directory: &Directory,
         view: View,
         listeners: Vec<OwnedFd>,
         daemon: mpsc::Sender<Application>,
     ) -> Result<Self> {
         let shared = Arc::new(Shared {
             teller: Arc::clone(teller),
-            scopes: Scopes::new(teller, daemon),
+            scopes: Scopes::new(teller, directory, daemon),
             gatherings: Gatherings::default(),
             exhausted: Mutex::default(),
             steering: Steering::open(pins)?,

@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
 use super::Teller;
-use crate::kernel::host;
-use crate::policy::{Announcement, Scope};
+use crate::kernel::{Directory, host};
+use crate::policy::{Announcement, Kind, Scope};
 
 /// More than the maps hold, so at this many some are closed and can be forgotten.
 const MOST_KNOWN: usize = 20_000;
@@ -41,11 +41,23 @@ pub(super) struct Scopes {
 }
 
 impl Scopes {
-    pub(super) fn new(teller: &Arc<Teller>, daemon: mpsc::Sender<Application>) -> Self {
+    /// Limits that an earlier daemon has learned apply from the first call on.
+    pub(super) fn new(
+        teller: &Arc<Teller>,
+        directory: &Directory,
+        daemon: mpsc::Sender<Application>,
+    ) -> Self {
+        let learned = directory.accounts().iter().filter(|(it, _)| it.kind == Kind::AccountModel);
+        let known = learned.filter_map(|(scope, &id)| {
+            Some((
+                scope.clone(),
+                Opened { id, serial: teller.records.account(id).ok()?.serial.get() },
+            ))
+        });
         Self {
             teller: Arc::clone(teller),
             daemon,
-            known: Mutex::default(),
+            known: Mutex::new(known.collect()),
             heard: Mutex::default(),
         }
     }

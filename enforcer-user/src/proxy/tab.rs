@@ -59,6 +59,7 @@ impl Tab {
 
     /// From here on the provider may have the request.
     pub(super) fn set_off(&mut self) {
+        self.admitted.note_departure();
         if self.quote.order.kind != Kind::Free {
             self.charge(Bill::estimated(self.held()));
         }

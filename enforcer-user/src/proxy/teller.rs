@@ -203,6 +203,10 @@ impl Admitted {
     pub(super) fn hold(&self) -> &Hold {
         &self.hold
     }
+
+    pub(super) fn note_departure(&mut self) {
+        Desk::note_departure(&self.teller.records, &mut self.hold, host::boot_time());
+    }
 }
 
 impl Drop for Admitted {

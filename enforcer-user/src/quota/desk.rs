@@ -27,6 +27,8 @@ const A_MOMENT: Nanos = Nanos::from_secs(1);
 pub(crate) struct Hold {
     pub(crate) call: Call,
     pub(super) ticket: Ticket,
+    /// Since when its provider's windows count it.
+    pub(super) counted_at: Nanos,
     pub(crate) amount: Amount,
     /// The output limit that the request has to be given.
     pub(crate) lowered_to: Option<u64>,

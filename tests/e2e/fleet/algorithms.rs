@@ -23,7 +23,7 @@ const LIMITS: [(&str, Reference); 6] = [
         bucket(past, now, 1.0)
     }),
     ("requests-per-second: {rate: 2, algorithm: sliding-window}", |past, now, at_best| {
-        past.iter().filter(|&at| now - at < if at_best { 1.0 } else { 1.043 }).count() < 2
+        past.iter().filter(|&at| now - at < if at_best { 1.0 } else { 1.053 }).count() < 2
     }),
     ("requests-per-second: {rate: 2, algorithm: fixed-window}", |past, now, _| {
         past.iter().filter(|at| at.floor() >= now.floor()).count() < 2

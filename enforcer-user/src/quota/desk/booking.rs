@@ -1,13 +1,17 @@
 //! What an admitted call sets aside, and what it is charged in the end.
 
 use enforcer_common::account::{Account, Counter, Refusal};
+use enforcer_common::limit::Shape;
 use enforcer_common::{AccountId, Meter, Nanos};
 
 use super::{Denial, Desk, Hold, Outcome};
 use crate::quota::holds::{self, Store, is_guarded};
-use crate::quota::parties::Parties;
+use crate::quota::parties::{Parties, Toll};
 use crate::quota::shares::Shares;
 use crate::quota::{Amount, Bill, Call, Ticket};
+
+/// A window's own margin covers this much.
+const PROMPT: Nanos = Nanos::from_millis(10);
 
 /// One desk's part of what an account has under way and held.
 #[derive(Clone, Copy, Default)]
@@ -71,6 +75,23 @@ impl Desk {
         parties.accounts().for_each(|(account, _)| hold.amount.release(store, account));
     }
 
+    /// A provider counts a call from when it is sent. After a slow handshake its windows must not
+    /// forget the call before the provider does.
+    pub(crate) fn note_departure(store: &impl Store, hold: &mut Hold, now: Nanos) {
+        let is_late = now - hold.counted_at > PROMPT;
+        let Some(parties) = is_late.then(|| Parties::of(store, &hold.call)).flatten() else {
+            return;
+        };
+        let [_, _, providers @ ..] = hold.call.payers();
+        for Toll { id, limit, ask } in parties.tolls() {
+            if limit.shape() == Shape::Window && providers.contains(&AccountId(limit.owner.get())) {
+                holds::charge(store, id, limit, ask.take, now);
+                limit.give_back(|| store.find_ring(id), ask.take, hold.counted_at);
+            }
+        }
+        hold.counted_at = now;
+    }
+
     /// Charges bytes that no request announced, as debt.
     pub(crate) fn carry(store: &impl Store, call: &Call, sent: u64, received: u64, now: Nanos) {
         let Some(parties) = Parties::of(store, call) else { return };
@@ -119,7 +140,7 @@ impl Desk {
             agent.note_refusal(Refusal { until: now, ..last });
         }
         call.route.into_iter().for_each(|route| self.gates.note_sent(ticket, route, now));
-        let hold = Hold { call, ticket, amount, lowered_to };
+        let hold = Hold { call, ticket, counted_at: now, amount, lowered_to };
         self.book(parties.store, &hold, u64::wrapping_add);
         hold
     }
