@@ -113,7 +113,7 @@ proptest! {
             match subject.take(amount, now) {
                 Ok(()) => prop_assert!(within(MINUTE) + amount <= size),
                 Err(wait) => {
-                    prop_assert!(within(MINUTE + Nanos::from_millis(2350)) + amount > size);
+                    prop_assert!(within(MINUTE + Nanos::from_millis(2770)) + amount > size);
                     prop_assert!(subject.take(amount, now + wait - Nanos(1)).is_err());
                     now = now + wait;
                     prop_assert_eq!(subject.take(amount, now), Ok(()));

@@ -2,17 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::time::Duration;
 
 use enforcer_common::limit::Window;
 use enforcer_common::{Meter, Period};
 use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
-use super::amount::{Portion, read_amount};
+use super::amount::Portion;
 use super::field::{Field, Read};
 use super::{
-    Algorithm, Api, Kind, LimitKey, Limits, Name, Policy, Provider, Quota, Schedules, Scope,
+    Algorithm, Api, Backoff, Kind, LimitKey, Limits, Name, Policy, Provider, Quota, Schedules,
+    Scope,
 };
 
 /// The start of the SHA-256 of an API key.
@@ -38,49 +38,6 @@ impl KeyHash {
 impl fmt::Display for KeyHash {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "sha256:{:016x}", self.0)
-    }
-}
-
-/// How the fleet gives way when a provider answers 429.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Backoff {
-    /// So many in a row open an account's breaker, for `cooldown`.
-    pub(crate) refusals: u64,
-    pub(crate) cooldown: Duration,
-    /// The longest `Retry-After` that is believed.
-    pub(crate) longest_wait: Duration,
-}
-
-impl Default for Backoff {
-    fn default() -> Self {
-        Self {
-            refusals: 5,
-            cooldown: Duration::from_secs(60),
-            longest_wait: Duration::from_secs(600),
-        }
-    }
-}
-
-impl Backoff {
-    fn read(field: &Field) -> Read<Option<Self>> {
-        let mut backoff = Self::default();
-        if !field.is_map() {
-            return Ok(field.switch()?.then_some(backoff));
-        }
-        for entry in field.entries()? {
-            match entry.key {
-                "refusals" => {
-                    backoff.refusals = entry.parse(|t| read_amount(t, Meter::Requests))?
-                }
-                "cooldown" => backoff.cooldown = entry.duration()?,
-                "longest-wait" => backoff.longest_wait = entry.duration()?,
-                _ => return Err(entry.unknown_key(&["refusals", "cooldown", "longest-wait"])),
-            }
-            if backoff.refusals == 0 || backoff.cooldown.min(backoff.longest_wait).is_zero() {
-                return Err(entry.error("must be above 0; `backoff: off` passes every 429 on"));
-            }
-        }
-        Ok(Some(backoff))
     }
 }
 

@@ -116,12 +116,16 @@ impl Policy {
                 "`retries`, `fallback` and `coalesce` have no effect, because the kernel cannot read a call; they need `mode: metered`",
             ),
             (
-                those(&|_, agent| !agent.mode.is_metered() && self.users.limits_of_any().is_some() && agent.user.is_none()),
+                those(&|_, agent| !agent.mode.is_metered() && !self.users.is_empty() && agent.user.is_none()),
                 "the kernel cannot read `X-User-Id`, so no user's limits apply without the `user` key",
             ),
             (
                 those(&|name, agent| self.has_minimum_in_vain(name, agent)),
                 "no team, namespace, org or provider has a limit with the key of its `minimum`, so that has no effect",
+            ),
+            (
+                those(&|name, agent| agent.user.is_some() && !self.users.is_empty() && self.user_of(name, agent).is_none()),
+                "its `user` is not among `users`, so no user's limits apply",
             ),
             (those(&never_slows), "no budget for a day or a month applies, so `when-spent` has no effect"),
             (

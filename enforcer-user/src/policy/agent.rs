@@ -161,7 +161,7 @@ pub(super) struct Settings {
     user: Option<Name>,
     pub(super) is_metered: Option<bool>,
     priority: Option<Priority>,
-    minimum: Option<Minimum>,
+    pub(super) minimum: Option<Minimum>,
     retries: Option<Retries>,
     fallbacks: Option<Fallbacks>,
     coalesces: Option<bool>,

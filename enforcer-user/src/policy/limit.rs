@@ -261,7 +261,15 @@ impl fmt::Display for Limits {
             "" => f.write_str("no limits")?,
             all => f.write_str(all)?,
         }
-        self.conditional.iter().try_for_each(|(case, limits)| write!(f, "; {case}, {limits}"))
+        self.conditional.iter().try_for_each(|(case, limits)| {
+            let lifted = limits
+                .quotas
+                .iter()
+                .filter(|(_, it)| it.is_none())
+                .map(|(key, _)| format!("{key} unlimited"));
+            let set = (!limits.is_empty()).then(|| limits.to_string());
+            write!(f, "; {case}, {}", Vec::from_iter(set.into_iter().chain(lifted)).join(", "))
+        })
     }
 }
 

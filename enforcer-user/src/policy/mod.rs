@@ -35,7 +35,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use jiff::tz::TimeZone;
 
-pub(crate) use account::{Accounts, Announcement, Backoff, KeyHash};
+pub(crate) use account::{Accounts, Announcement, KeyHash};
 pub(crate) use agent::{Agent, Flags, OnShortBudget};
 pub(crate) use amount::{NANODOLLARS, Portion, show_amount};
 pub(crate) use breakers::BreakerRule;
@@ -50,7 +50,7 @@ pub(crate) use name::{CgroupPath, Kind, Name, Scope, nearest};
 pub(crate) use price::{Price, Rates, WrittenPrices, list_price};
 pub(crate) use provider::{Api, Provider};
 pub(crate) use read::read_file;
-pub(crate) use recovery::{Jitter, Retries};
+pub(crate) use recovery::{Backoff, Jitter, Retries};
 pub(crate) use schedule::Schedules;
 pub(crate) use sharing::{Commons, Priority};
 pub(crate) use user::Users;

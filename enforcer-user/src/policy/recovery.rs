@@ -1,14 +1,61 @@
-//! What the daemon does for a metered agent when a provider answers 429 or 5xx.
+//! What the daemon does when a provider answers 429 or 5xx.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
+
+use enforcer_common::Meter;
 
 use super::Name;
 use super::account::is_model;
+use super::amount::read_amount;
 use super::field::{Field, Read};
 use super::name::cycle_from;
 
 const MOST_RETRIES: u32 = 3;
 const MOST_FALLBACKS: usize = 64;
+
+/// How the fleet gives way when a provider answers 429.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Backoff {
+    /// So many in a row open an account's breaker, for `cooldown`.
+    pub(crate) refusals: u64,
+    pub(crate) cooldown: Duration,
+    /// The longest `Retry-After` that is believed.
+    pub(crate) longest_wait: Duration,
+}
+
+impl Default for Backoff {
+    fn default() -> Self {
+        Self {
+            refusals: 5,
+            cooldown: Duration::from_secs(60),
+            longest_wait: Duration::from_secs(600),
+        }
+    }
+}
+
+impl Backoff {
+    pub(super) fn read(field: &Field) -> Read<Option<Self>> {
+        let mut backoff = Self::default();
+        if !field.is_map() {
+            return Ok(field.switch()?.then_some(backoff));
+        }
+        for entry in field.entries()? {
+            match entry.key {
+                "refusals" => {
+                    backoff.refusals = entry.parse(|t| read_amount(t, Meter::Requests))?
+                }
+                "cooldown" => backoff.cooldown = entry.duration()?,
+                "longest-wait" => backoff.longest_wait = entry.duration()?,
+                _ => return Err(entry.unknown_key(&["refusals", "cooldown", "longest-wait"])),
+            }
+            if backoff.refusals == 0 || backoff.cooldown.min(backoff.longest_wait).is_zero() {
+                return Err(entry.error("must be above 0; `backoff: off` passes every 429 on"));
+            }
+        }
+        Ok(Some(backoff))
+    }
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Jitter {
@@ -73,7 +120,11 @@ impl Fallbacks {
             entries.iter().map(|(model, entry)| Ok((model.clone(), entry.parse(read_model)?)));
         let fallbacks = Self(pairs.collect::<Read<_>>()?);
         for (model, entry) in &entries {
-            if let Some(cycle) = cycle_from(model, |model| fallbacks.of(model.as_str())) {
+            if model.as_str().trim_end_matches('*').contains('*') {
+                return Err(entry.error("can have a `*` only at its end"));
+            } else if fallbacks.0.get(model) == Some(model) {
+                return Err(entry.error(format!("the fallbacks form a cycle: {model} -> {model}")));
+            } else if let Some(cycle) = cycle_from(model, |model| fallbacks.of(model.as_str())) {
                 return Err(entry.error(format!("the fallbacks form a cycle: {cycle}")));
             }
         }
@@ -81,7 +132,10 @@ impl Fallbacks {
     }
 
     pub(crate) fn of(&self, model: &str) -> Option<&Name> {
-        let fitting = self.0.iter().filter(|(written, _)| is_model(written.as_str(), model));
+        // A name can cover its own fallback, as `gpt-4*` does `gpt-4o-mini`.
+        let fitting = self.0.iter().filter(|(written, other)| {
+            is_model(written.as_str(), model) && other.as_str() != model
+        });
         fitting.max_by_key(|(written, _)| written.as_str().len()).map(|(_, other)| other)
     }
 

@@ -115,6 +115,15 @@ impl Policy {
     }
 
     pub(super) fn check_minimums(&self) -> Read<()> {
+        let of_namespaces =
+            self.namespaces.values().flat_map(|it| [&it.defaults, &it.ceiling.settings]);
+        let mut for_labels =
+            [&self.defaults, &self.ceiling.settings].into_iter().chain(of_namespaces);
+        if !self.discovery.is_empty() && for_labels.any(|it| it.minimum.is_some()) {
+            return Err(PolicyError::whole(
+                "a `minimum` under `defaults` or `ceiling` would be promised to any number of containers; give it to agents by name",
+            ));
+        }
         for Commons { scope, limits, agents } in self.commons(self.named_agents()) {
             // A budget that runs low is meant to take from everyone.
             let cases = limits

@@ -13,6 +13,8 @@ pub(crate) const SHOULD_RETRY: &str = "x-should-retry";
 /// Parts of the codes with which a 429 says that the account is out of money, and not too fast.
 const OUT_OF_CREDIT: [&str; 5] =
     ["insufficient_quota", "credit_balance", "spend_limit", "usage_limit_exceeded", "billing_"];
+/// OpenAI answers 429 to a request that has more tokens than the account takes in a minute.
+const TOO_LARGE: &str = "Request too large";
 const CODES: [&str; 3] = ["/error/type", "/error/code", "/error/details/error_code"];
 
 /// A 429 or a 5xx.
@@ -22,6 +24,8 @@ pub(crate) struct Pushback {
     /// The start of a `Retry-After` that is malformed, or longer than is believed.
     pub(crate) absurdity: Option<String>,
     pub(crate) is_out_of_credit: bool,
+    /// It says nothing of the account's pace, and no wait would mend it.
+    pub(crate) is_hopeless: bool,
     /// The provider says that another try would not help.
     pub(crate) is_final: bool,
 }
@@ -61,12 +65,15 @@ impl Pushback {
         let mut codes = CODES.iter().filter_map(|&code| body.pointer(code)?.as_str());
         let is_out_of_credit =
             codes.any(|code| OUT_OF_CREDIT.iter().any(|part| code.contains(part)));
+        let is_hopeless = is_out_of_credit
+            || body["error"]["message"].as_str().is_some_and(|it| it.starts_with(TOO_LARGE));
         Self {
             // Azure can ask for 1 s in one header and 0 ms in the other.
             wait: stated.filter_map(|&(wait, _)| wait).max().map(|wait| wait.min(longest)),
             absurdity: absurd.map(|(_, text)| text.chars().take(40).collect()),
             is_out_of_credit,
-            is_final: is_out_of_credit || text(SHOULD_RETRY).is_some_and(|text| text == "false"),
+            is_hopeless,
+            is_final: is_hopeless || text(SHOULD_RETRY).is_some_and(|text| text == "false"),
         }
     }
 }
@@ -189,6 +196,8 @@ mod tests {
             let pushback = read(&[], body);
             assert_eq!([pushback.is_out_of_credit, pushback.is_final], [is_out; 2], "{body}");
         }
+        let too_large = read(&[], r#"{"error": {"message": "Request too large for gpt-4o"}}"#);
+        assert!(too_large.is_hopeless && too_large.is_final && !too_large.is_out_of_credit);
     }
 
     #[test]

@@ -33,6 +33,8 @@ pub(super) struct Draft {
     pub(super) body: Bytes,
     pub(super) request: Request,
     pub(super) caller: Caller,
+    /// Its memory counts for as long as any copy is kept.
+    pub(super) _share: Arc<Share>,
 }
 
 pub(super) enum Sent {
@@ -167,7 +169,7 @@ impl Attempt<'_> {
         flight.feed(known);
         flight.land(body.is_ok());
 
-        if pushback.is_out_of_credit {
+        if pushback.is_hopeless {
             head.headers.insert(SHOULD_RETRY, HeaderValue::from_static("false"));
         }
         // Some SDKs really would sleep for days.

@@ -63,7 +63,7 @@ struct Member {
 
 /// `None` if the call is to be sent by itself.
 pub(super) async fn try_together(
-    session: &Arc<Session>,
+    Attempt { session, payer }: Attempt<'_>,
     draft: &Draft,
     in_call: &InCall,
 ) -> Option<Result<Sent, Refusal>> {
@@ -72,7 +72,10 @@ pub(super) async fn try_together(
     }
     let (texts, rest) = draft.request.texts(&draft.head).unzip();
     let body = rest.as_ref().map_or(&draft.body[..], String::as_bytes);
-    let likeness = patiently(draft.is_heavy(), || likeness(session, draft, texts.is_some(), body));
+    // All wait on the terms of the one who leads.
+    let terms = (draft.caller.priority, payer.terms.agent.max_wait, payer.terms.agent.dry_run);
+    let kind = format!("{:?}", (texts.is_some(), terms));
+    let likeness = patiently(draft.is_heavy(), || likeness(session, draft, &kind, body));
     let (answer, answered) = oneshot::channel();
     {
         let mut gatherings = session.shared.gatherings.0.lock();
@@ -97,7 +100,7 @@ pub(super) async fn try_together(
 }
 
 /// It takes in every credential as it was sent, so no call shares the reply to another key.
-fn likeness(session: &Session, draft: &Draft, is_merged: bool, body: &[u8]) -> Vec<u8> {
+fn likeness(session: &Session, draft: &Draft, kind: &str, body: &[u8]) -> Vec<u8> {
     let mut hash = Context::new(&SHA256);
     let mut add =
         |bytes: &[u8]| [&bytes.len().to_le_bytes(), bytes].iter().for_each(|it| hash.update(it));
@@ -108,7 +111,7 @@ fn likeness(session: &Session, draft: &Draft, is_merged: bool, body: &[u8]) -> V
     let (method, target) = (&draft.head.method, draft.head.uri.path_and_query());
     add(format!(
         "{:?}",
-        (agent, session.provider, &session.name, address, port, method, target, is_merged)
+        (agent, session.provider, &session.name, address, port, method, target, kind)
     )
     .as_bytes());
     let mut headers = Vec::from_iter(&draft.head.headers);

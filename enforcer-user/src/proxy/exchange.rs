@@ -108,7 +108,10 @@ impl Exchange<'_> {
             .map_err(|why| self.reject(StatusCode::BAD_REQUEST, why))?;
 
         let upgrade = socket::Upgrade::asked_in(&mut head, request.format, &caller);
-        let (attempt, draft) = (Attempt { session, payer }, Draft { head, body, request, caller });
+        let (attempt, draft) = (
+            Attempt { session, payer },
+            Draft { head, body, request, caller, _share: share.into() },
+        );
         let Some(upgrade) = upgrade else {
             return retry::see_through(attempt, draft, in_call).await;
         };

@@ -12,6 +12,7 @@ mod coalesce;
 mod denial;
 mod exchange;
 mod greeting;
+mod hearing;
 mod listeners;
 mod opening;
 mod payer;

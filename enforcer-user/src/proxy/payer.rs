@@ -1,12 +1,11 @@
-//! Finds a call's scopes and price, has it admitted, and passes on how its provider has answered.
+//! Finds a call's scopes and price, and has it admitted.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use enforcer_common::{AccountId, Nanos};
-use http::{HeaderMap, StatusCode};
-use tracing::{info, warn};
+use http::StatusCode;
 
 use super::caller::Caller;
 use super::session::Session;
@@ -14,10 +13,9 @@ use super::tab::Tab;
 use super::teller::Admitted;
 use super::view::{Seller, Terms, View, tenant};
 use super::{Shared, denial};
-use crate::policy::{self, Announcement, Api, Portion, Scope};
-use crate::provider::{Kind, Order, Pushback, Quote, Refusal, announced_in};
-use crate::quota::{Answer, Call, Denial, Route, Turn};
-use crate::text::span;
+use crate::policy::{self, Api, Portion, Scope};
+use crate::provider::{Kind, Order, Quote, Refusal};
+use crate::quota::{Call, Denial, Route};
 
 /// For what a token rate takes before the real count is known.
 const USUAL_BYTES_PER_TOKEN: u64 = 4;
@@ -104,79 +102,6 @@ impl<'a> Payer<'a> {
         self.price(want).await.map_or(Portion::ALL, |priced| self.shared.teller.spent(&priced.call))
     }
 
-    /// Also for an error that is the request's own.
-    pub(super) async fn hear_success(self, tab: &Tab, status: StatusCode, headers: &HeaderMap) {
-        self.hear(tab, Answer::Taken);
-        let announced = announced_in(headers, self.seller.id_in_table);
-        let [requests_per_minute, tokens_per_minute] = announced.map(|it| it.map(|it| it.rate));
-        if let (Some(model), true) = (tab.model(), status.is_success() && announced != [None; 2])
-            && let Some(scope) = self.announced_for(&tab.account, model)
-        {
-            let (provider, account, model) =
-                (self.seller.name.clone(), tab.account.clone(), model.into());
-            let news =
-                Announcement { provider, account, model, requests_per_minute, tokens_per_minute };
-            let used = announced.map(|it| it.map_or(0, |it| it.used));
-            let learning =
-                Box::pin(self.shared.scopes.learn(scope, tenant(&self.terms.name), news, used));
-            if let Err(fault) = learning.await {
-                self.shared.note(format!(
-                    "limits that provider {} announces are not used: {fault}",
-                    self.seller.name
-                ));
-            }
-        }
-    }
-
-    pub(super) fn hear_failure(self, tab: &Tab, status: StatusCode, pushback: &Pushback) {
-        let provider = &self.seller.name;
-        let answer = match status {
-            _ if pushback.is_out_of_credit => {
-                self.shared.note(format!(
-                    "provider {provider} says that account {} is out of credit",
-                    tab.account
-                ));
-                Answer::Taken
-            }
-            StatusCode::TOO_MANY_REQUESTS => Answer::TooMany(pushback.wait.map(Into::into)),
-            _ => Answer::Failed,
-        };
-        self.hear(tab, answer);
-        if let Some((text, rule)) = pushback.absurdity.as_ref().zip(self.seller.accounts.backoff) {
-            warn!(
-                "provider {provider} sent the Retry-After {text:?}, which is {}",
-                match pushback.wait.filter(|&wait| wait == rule.longest_wait) {
-                    Some(wait) => format!("capped at {}", span(wait)),
-                    None => "malformed, so the usual backoff applies".into(),
-                }
-            );
-        }
-    }
-
-    fn hear(self, tab: &Tab, answer: Answer) {
-        let Some(rule) = self.seller.accounts.backoff else { return };
-        let Some(turn) = self.shared.teller.hear(tab.hold(), answer, rule) else { return };
-        let (who, cooldown) = (
-            format!("provider {}, account {}", self.seller.name, tab.account),
-            span(rule.cooldown),
-        );
-        match turn {
-            Turn::Gated(wait) => warn!(
-                "{who}: a 429 holds back calls to {:?} for {}",
-                tab.shown_model(),
-                span(wait.into())
-            ),
-            Turn::BreakerOpened => warn!(
-                "{who}: the breaker opened after {} 429s in a row; it admits one probe in {cooldown}",
-                rule.refusals
-            ),
-            Turn::BreakerReopened => {
-                warn!("{who}: the probe got a 429, so the breaker reopened for {cooldown}")
-            }
-            Turn::BreakerClosed => info!("{who}: the probe was served, so the breaker closed"),
-        }
-    }
-
     async fn price(self, want: Want) -> Result<Priced, Refusal> {
         let &Terms { ref agent, above, ref name, .. } = self.terms;
         let [user, below @ ..] = self.scopes(&want).await.map_err(|why| {
@@ -235,7 +160,7 @@ impl<'a> Payer<'a> {
         Ok(ids.map(Option::unwrap_or_default))
     }
 
-    fn announced_for(self, account: &str, model: &str) -> Option<Scope> {
+    pub(super) fn announced_for(self, account: &str, model: &str) -> Option<Scope> {
         Scope::within(policy::Kind::AccountModel, &self.seller.name, &format!("{account}/{model}"))
             .ok()
     }

@@ -48,7 +48,7 @@ struct Course<'a> {
 
 impl Course<'_> {
     async fn try_once(&mut self, is_first: bool, in_call: &InCall) -> Result<Sent, Refusal> {
-        let Attempt { session, payer } = self.attempt;
+        let payer = self.attempt.payer;
         while !payer.terms.agent.fallbacks.is_empty()
             && payer.is_gated(&self.draft.want())
             && self.fall_back()
@@ -56,7 +56,7 @@ impl Course<'_> {
         if is_first
             && payer.terms.agent.coalesces
             && let Some(sent) =
-                Box::pin(coalesce::try_together(session, &self.draft, in_call)).await
+                Box::pin(coalesce::try_together(self.attempt, &self.draft, in_call)).await
         {
             return sent;
         }
@@ -68,13 +68,14 @@ impl Course<'_> {
     /// Waits until the next try is due. Returns false if there is to be none.
     async fn goes_on_after(&mut self, failure: &Failure) -> bool {
         let payer = self.attempt.payer;
-        if failure.pushback.is_final {
+        let rule = payer.terms.agent.retries;
+        let is_an_sdks_retry = || payer.shared.exhausted.lock().has(self.hash(), host::boot_time());
+        if failure.pushback.is_final || (rule.most != 0 && is_an_sdks_retry()) {
             return false;
         } else if failure.reply.status() == StatusCode::TOO_MANY_REQUESTS && self.fall_back() {
             return true;
         }
-        let rule = payer.terms.agent.retries;
-        if rule.most != 0 && !payer.shared.exhausted.lock().has(self.hash(), host::boot_time()) {
+        if rule.most != 0 {
             let spent = payer.spent(self.draft.want()).await;
             let retry_after = failure.pushback.wait.map(Into::into);
             let failure = quota::Failure { retries: self.retries, retry_after, spent };
@@ -89,7 +90,7 @@ impl Course<'_> {
 
     /// The new request is read like any other, so it is held and priced as the model that runs.
     fn fall_back(&mut self) -> bool {
-        let (payer, Draft { head, request, caller, .. }) = (self.attempt.payer, &self.draft);
+        let (payer, Draft { head, request, .. }) = (self.attempt.payer, &self.draft);
         let next = patiently(self.draft.is_heavy(), || {
             let other = payer.terms.agent.fallbacks.of(request.order.model.as_deref()?)?;
             let mut head = head.clone();
@@ -97,7 +98,7 @@ impl Course<'_> {
             let request = Request::read(payer.seller.api, &head, &body).ok();
             // Read back as anything else, it could lead round in a circle that the policy does not show.
             let request = request.filter(|it| it.order.model.as_deref() == Some(other.as_str()))?;
-            Some(Draft { head, body, request, caller: caller.clone() })
+            Some(Draft { head, body, request, ..self.draft.clone() })
         });
         self.has_fallen_back |= next.is_some();
         next.map(|next| self.draft = next).is_some()

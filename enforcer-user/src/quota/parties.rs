@@ -96,17 +96,13 @@ impl<'a, S: Store> Parties<'a, S> {
                     .then_some(Nanos::ZERO)
             }),
         };
-        wait.map(|wait| Snag::at(id, wait)).or_else(|| {
-            let is_used_up = match limit.lane().get() {
-                0 => self.share(shares, toll)?.is_used_up(),
-                lane => self.agent.has_had_its_share(lane, now),
-            };
-            is_used_up.then(|| Snag {
-                cause: Cause::Share(id),
-                gives_way: true,
-                ..Snag::at(id, Share::WAIT)
-            })
-        })
+        let gives_way = match limit.lane().get() {
+            0 => self.share(shares, toll).is_some_and(Share::is_used_up),
+            lane => self.agent.has_had_its_share(lane, now),
+        };
+        let by_share =
+            gives_way.then_some(Snag { cause: Cause::Share(id), ..Snag::at(id, Share::WAIT) });
+        wait.map(|wait| Snag::at(id, wait)).or(by_share).map(|snag| Snag { gives_way, ..snag })
     }
 
     /// Takes from every limit or from none. The kernel may have taken from one since it was examined.

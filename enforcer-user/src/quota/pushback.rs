@@ -26,6 +26,8 @@ const CALM: Nanos = Nanos::from_secs(10);
 const SPREAD: [Nanos; 2] = [SECOND, Nanos::from_secs(5)];
 /// In tokens, input and output. A larger call probes only if no small one comes within a second.
 const SMALL: u64 = 4096;
+/// A 429 comes at once, so a probe that has had none for this long has been taken.
+const SILENCE: Nanos = Nanos::from_secs(10);
 /// Past this many, accounts and models are followed only from their first 429.
 const MOST_FOLLOWED: usize = 4096;
 
@@ -97,6 +99,7 @@ struct Breaker {
     heard_at: Nanos,
     open_until: Option<Nanos>,
     probe: Option<Ticket>,
+    probed_at: Nanos,
 }
 
 impl Default for Gates {
@@ -140,17 +143,21 @@ impl Gates {
     }
 
     pub(super) fn note_wait(&mut self, route: Route, now: Nanos) {
+        // So that the calls which wait for a breaker are released at a pace too.
+        if self.gates.len() < MOST_FOLLOWED {
+            self.gates.entry(route).or_default();
+        }
         if let Some(Gate { release: Some(release), .. }) = self.gates.get_mut(&route) {
             release.busy_at = release.busy_at.max(now);
         }
     }
 
     pub(super) fn note_sent(&mut self, ticket: Ticket, route: Route, now: Nanos) {
-        if let Some(Breaker { open_until: Some(until), probe: probe @ None, .. }) =
+        if let Some(Breaker { open_until: Some(until), probe: probe @ None, probed_at, .. }) =
             self.breakers.get_mut(&route.account)
             && now >= *until
         {
-            *probe = Some(ticket);
+            (*probe, *probed_at) = (Some(ticket), now);
         }
         if self.gates.len() >= MOST_FOLLOWED && !self.gates.contains_key(&route) {
             return;
@@ -177,7 +184,7 @@ impl Gates {
         let route = hold.call.route?;
         match answer {
             Answer::Failed => None,
-            Answer::Taken => self.hear_success(hold.ticket, route, now),
+            Answer::Taken => self.hear_success(hold.ticket, route.account, now),
             Answer::TooMany(wait) => self.hear_refusal(store, hold.ticket, route, wait, rule, now),
         }
     }
@@ -192,13 +199,26 @@ impl Gates {
 
     /// Keeps the kernel waiting for probes, and forgets what is long past.
     pub(super) fn tend(&mut self, store: &impl Store, now: Nanos) {
-        let probed = self.breakers.iter().filter(|(_, breaker)| breaker.probe.is_some());
-        for provider in probed.map(|(&(provider, _), _)| provider).collect::<Vec<_>>() {
-            self.tell_kernel(store, provider, now + SECOND, SECOND);
+        let probes = self
+            .breakers
+            .iter()
+            .filter_map(|(&account, it)| Some((account, it.probe?, it.probed_at)));
+        for (account, probe, at) in Vec::from_iter(probes) {
+            if now - at >= SILENCE {
+                self.hear_success(probe, account, now);
+            } else {
+                self.tell_kernel(store, account.0, now + SECOND, SECOND);
+            }
         }
-        self.gates.retain(|_, gate| {
+        self.gates.retain(|route, gate| {
             gate.taken.add(0, MEMORY, now);
-            gate.taken.first_at().is_some() || now < gate.next_at + MEMORY
+            let is_open =
+                self.breakers.get(&route.account).is_some_and(|it| it.open_until.is_some());
+            is_open
+                || gate.taken.first_at().is_some()
+                || now
+                    < gate.next_at.max(gate.release.as_ref().map_or(Nanos::ZERO, |it| it.busy_at))
+                        + MEMORY
         });
         // An open one waits for its probe for as long as anyone is likely to come back.
         self.breakers.retain(|_, it| {
@@ -206,15 +226,20 @@ impl Gates {
         });
     }
 
-    fn hear_success(&mut self, ticket: Ticket, route: Route, now: Nanos) -> Option<Turn> {
-        let breaker = self.breakers.get(&route.account)?;
+    fn hear_success(
+        &mut self,
+        ticket: Ticket,
+        account: (AccountId, u64),
+        now: Nanos,
+    ) -> Option<Turn> {
+        let breaker = self.breakers.get(&account)?;
         let was_open = breaker.open_until.is_some();
         if was_open && breaker.probe != Some(ticket) {
             return None;
         }
-        self.breakers.remove(&route.account);
+        self.breakers.remove(&account);
         for (_, gate) in
-            self.gates.iter_mut().filter(|(other, _)| was_open && other.account == route.account)
+            self.gates.iter_mut().filter(|(other, _)| was_open && other.account == account)
         {
             let pace = gate.release.as_ref().map_or(SLOWEST, |release| release.pace);
             let from = gate.next_at.max(now);

@@ -118,3 +118,28 @@ fn a_new_daemon_waits_out_what_the_last_one_was_told() {
     next.run_until(second(25));
     assert!(next.arrivals[0].at >= second(20));
 }
+
+#[test]
+fn a_slow_probe_closes_the_breaker_and_other_models_are_released_at_a_pace() {
+    let (world, mut desk) = (world(""), Desk::default());
+    let call = |model, max_wait| Call {
+        agent: id_of(0),
+        provider: PROVIDER,
+        route: Some(Route::new(PROVIDER, "account", model)),
+        likely_input: 1,
+        max_wait: Nanos::from_secs(max_wait),
+        ..Call::default()
+    };
+    for hold in [(); 5].map(|()| desk.arrive(&world, call("first", 0), START).1.unwrap().unwrap()) {
+        desk.hear(&world, &hold, Answer::TooMany(None), Backoff::default(), START);
+    }
+    assert!((0..100).all(|_| desk.arrive(&world, call("other", 300), START).1.is_none()));
+    let sent_in_each_second = (0..73).map(|at| {
+        desk.tick(&world, &|_| true, second(at));
+        desk.advance(&world, second(at)).len()
+    });
+    assert_eq!(
+        Vec::from_iter(sent_in_each_second)[59..],
+        [0, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1]
+    );
+}

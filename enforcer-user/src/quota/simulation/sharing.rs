@@ -164,3 +164,16 @@ fn a_call_that_is_sent_late_counts_from_then() {
     let mut fits_at = |at| desk.arrive(&world, call, second(at)).1.unwrap().is_ok();
     assert_eq!([fits_at(69), fits_at(73)], [false, true]);
 }
+
+#[test]
+fn calm_agents_do_not_queue_behind_a_runaways_large_call() {
+    let world = world("tokens-per-minute: 150k");
+    let mut agents = [Agent { every: Nanos::from_secs(3), ..STEADY }; 10];
+    agents[0] = Agent { tokens: 40_000, from: second(5), ..RUNAWAY };
+    let mut fleet = Fleet::new(&world, &agents, 1);
+    fleet.run_until(second(240));
+    let longest =
+        fleet.arrivals.iter().filter(|it| it.agent != 0).map(|it| it.waited).max().unwrap();
+    assert!(fleet.refused[1..] == [0; 9] && longest < Nanos::from_secs(5), "{longest:?}");
+    assert!(fleet.served(START..second(240))[0] >= 8);
+}

@@ -1,0 +1,88 @@
+//! Passes on what a provider has answered: its 429s to the desk, and its own limits to the daemon.
+
+use http::{HeaderMap, StatusCode};
+use tracing::{info, warn};
+
+use super::payer::Payer;
+use super::tab::Tab;
+use super::view::tenant;
+use crate::policy::Announcement;
+use crate::provider::{Pushback, announced_in};
+use crate::quota::{Answer, Turn};
+use crate::text::span;
+
+impl Payer<'_> {
+    /// Also for an error that is the request's own.
+    pub(super) async fn hear_success(self, tab: &Tab, status: StatusCode, headers: &HeaderMap) {
+        self.hear(tab, Answer::Taken);
+        let announced = announced_in(headers, self.seller.id_in_table);
+        let [requests_per_minute, tokens_per_minute] = announced.map(|it| it.map(|it| it.rate));
+        if let (Some(model), true) = (tab.model(), status.is_success() && announced != [None; 2])
+            && let Some(scope) = self.announced_for(&tab.account, model)
+        {
+            let (provider, account, model) =
+                (self.seller.name.clone(), tab.account.clone(), model.into());
+            let news =
+                Announcement { provider, account, model, requests_per_minute, tokens_per_minute };
+            let used = announced.map(|it| it.map_or(0, |it| it.used));
+            let learning =
+                Box::pin(self.shared.scopes.learn(scope, tenant(&self.terms.name), news, used));
+            if let Err(fault) = learning.await {
+                self.shared.note(format!(
+                    "limits that provider {} announces are not used: {fault}",
+                    self.seller.name
+                ));
+            }
+        }
+    }
+
+    pub(super) fn hear_failure(self, tab: &Tab, status: StatusCode, pushback: &Pushback) {
+        let provider = &self.seller.name;
+        let answer = match status {
+            _ if pushback.is_out_of_credit => {
+                self.shared.note(format!(
+                    "provider {provider} says that account {} is out of credit",
+                    tab.account
+                ));
+                Answer::Taken
+            }
+            _ if pushback.is_hopeless => Answer::Taken,
+            StatusCode::TOO_MANY_REQUESTS => Answer::TooMany(pushback.wait.map(Into::into)),
+            _ => Answer::Failed,
+        };
+        self.hear(tab, answer);
+        if let Some((text, rule)) = pushback.absurdity.as_ref().zip(self.seller.accounts.backoff) {
+            warn!(
+                "provider {provider} sent the Retry-After {text:?}, which is {}",
+                match pushback.wait.filter(|&wait| wait == rule.longest_wait) {
+                    Some(wait) => format!("capped at {}", span(wait)),
+                    None => "malformed, so the usual backoff applies".into(),
+                }
+            );
+        }
+    }
+
+    fn hear(self, tab: &Tab, answer: Answer) {
+        let Some(rule) = self.seller.accounts.backoff else { return };
+        let Some(turn) = self.shared.teller.hear(tab.hold(), answer, rule) else { return };
+        let (who, cooldown) = (
+            format!("provider {}, account {}", self.seller.name, tab.account),
+            span(rule.cooldown),
+        );
+        match turn {
+            Turn::Gated(wait) => warn!(
+                "{who}: a 429 holds back calls to {:?} for {}",
+                tab.shown_model(),
+                span(wait.into())
+            ),
+            Turn::BreakerOpened => warn!(
+                "{who}: the breaker opened after {} 429s in a row; it admits one probe in {cooldown}",
+                rule.refusals
+            ),
+            Turn::BreakerReopened => {
+                warn!("{who}: the probe got a 429, so the breaker reopened for {cooldown}")
+            }
+            Turn::BreakerClosed => info!("{who}: the probe was served, so the breaker closed"),
+        }
+    }
+}
