@@ -44,7 +44,7 @@ fn both_calls(sandbox: &Sandbox, agent: &str, flags: &str, api: &str) -> Result<
 fn works_and_raises(api: &str, errors: [&str; 2]) -> Result<()> {
     let sandbox = Sandbox::new()?;
     let _daemon = start(&sandbox)?;
-    let text = if api == "embeddings" { "[0.25, -0.5]" } else { TEXT };
+    let text = if api == "embeddings" { "[510.0, -0.5]" } else { TEXT };
     for (agent, compresses) in [("plain", false), ("gzip", true)] {
         sandbox.provider.compress(compresses);
         assert_eq!(

@@ -331,11 +331,13 @@ impl<'a> Fleet<'a> {
     }
 }
 
+type IsMetered = fn(usize) -> bool;
+
 /// All metered, none, and every other one.
-const MIXES: [(&str, fn(usize) -> bool); 3] =
+const MIXES: [(&str, IsMetered); 3] =
     [("metered", |_| true), ("kernel", |_| false), ("mixed", |at| at % 2 == 0)];
 
-fn in_modes(agents: &[Agent], is_metered: fn(usize) -> bool) -> Vec<Agent> {
+fn in_modes(agents: &[Agent], is_metered: IsMetered) -> Vec<Agent> {
     agents
         .iter()
         .enumerate()
