@@ -3,7 +3,9 @@ use xshell::{Shell, cmd};
 
 use crate::{chart, ebpf, setup};
 
-const RUFF: &str = "ruff==0.17.8";
+const TOOLS: [&str; 2] = ["ruff==0.17.8", "mypy==2.5.0"];
+/// The rest of the Python is test clients, which need no types.
+const EXAMPLES: &str = "deploy/examples";
 
 pub(crate) fn run(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
@@ -12,10 +14,11 @@ pub(crate) fn run(sh: &Shell) -> Result<()> {
         .run()?;
     ebpf::cargo(sh, "clippy")?.args(["--", "--deny", "warnings"]).run()?;
 
-    // All of the Python is test clients, so there is none for mypy.
     setup::python(sh)?;
     let bin = setup::venv(sh).join("bin");
-    cmd!(sh, "{bin}/pip install --quiet {RUFF}").run()?;
-    cmd!(sh, "{bin}/ruff check --no-cache --line-length 100 tests/clients").run()?;
-    Ok(cmd!(sh, "{bin}/ruff format --check --no-cache --line-length 100 tests/clients").run()?)
+    cmd!(sh, "{bin}/pip install --quiet {TOOLS...}").run()?;
+    cmd!(sh, "{bin}/mypy --strict --cache-dir /dev/null {EXAMPLES}").run()?;
+    cmd!(sh, "{bin}/ruff check --no-cache --line-length 100 tests/clients {EXAMPLES}").run()?;
+    Ok(cmd!(sh, "{bin}/ruff format --check --no-cache --line-length 100 tests/clients {EXAMPLES}")
+        .run()?)
 }

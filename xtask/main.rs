@@ -71,7 +71,7 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
-    /// Run rustfmt, clippy and ruff, and check the chart
+    /// Run rustfmt, clippy, ruff and mypy, and check the chart
     Lint,
     /// Render deploy/enforcer.yaml from the chart
     Manifest,

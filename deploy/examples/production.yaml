@@ -30,6 +30,8 @@ profiles:
       requests-per-minute: 60
       tokens-per-hour: 200k
       usd-per-day: $50
+      steps-per-task: 50
+      tool-calls-per-task: 50
       when-spent:
         80%: {requests-per-minute: 30}
         95%: {requests-per-minute: 6}

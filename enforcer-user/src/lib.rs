@@ -6,11 +6,13 @@
 //! | Module | Job |
 //! |---|---|
 //! | `policy` | YAML, labels and flags to one validated policy |
-//! | `quota` | holds, the queue, breakers, calendar windows and usage, with no I/O |
+//! | `quota` | holds, the queue, shares, tasks, breakers, calendar windows and usage, with no I/O |
 //! | `provider` | wire formats and prices, with no I/O |
 //! | `kernel` | programs, maps, links, cgroups, sockets and processes; all the `unsafe` code |
 //! | `discovery` | which cgroup is which agent, and which address which provider |
 //! | `ledger` | SQLite |
+//! | `parked` | refused requests, in SQLite |
+//! | `telemetry` | events for orchestrators |
 //! | `books` | the ledger and the maps, kept as one |
 //! | `containers` | which labelled container is which agent |
 //! | `proxy` | metered connections: TLS, HTTP, WebSocket and pass-through |
@@ -28,10 +30,12 @@ mod discovery;
 mod folders;
 mod kernel;
 mod ledger;
+mod parked;
 mod policy;
 mod provider;
 mod proxy;
 mod quota;
+mod telemetry;
 mod text;
 
 pub use cli::main;

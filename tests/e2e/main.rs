@@ -15,5 +15,6 @@ mod routes;
 mod run;
 mod sdk;
 mod support;
+mod tasks;
 mod tools;
 mod upgrades;

@@ -52,6 +52,9 @@ pub fn run(folder: &Path) -> Result<()> {
         }
         println!("| {format} | {} |", row.map(|sum| sum.to_string()).join(" | "));
     }
+    let tasks = &sandbox.stats("a")?["tasks"];
+    println!("\nBreakers that warned: {}. That tripped: {}.", tasks["warned"], tasks["tripped"]);
+    ensure!(tasks["tripped"] == json!({}), "a breaker has tripped");
     ensure!(failures == 0, "{failures} exchanges failed");
     Ok(())
 }
@@ -78,7 +81,8 @@ fn replay(
     };
 
     let before = sandbox.stats("a")?;
-    let answer = caller.call(ask.clone())?;
+    // Each time is a task of its own.
+    let answer = caller.call(ask.clone().with("x-task-id", &random.u64(..).to_string()))?;
     let (after, seen) = (sandbox.stats("a")?, sandbox.provider.last_request());
     let grown = |group: &str, key: &str| {
         after[group][key].as_u64().zip(before[group][key].as_u64()).map_or(0, |(a, b)| a - b)

@@ -9,6 +9,7 @@ mod budgets;
 mod reclaim;
 mod shared;
 mod stats;
+mod tasks;
 mod unlisted;
 mod vacancy;
 
@@ -24,6 +25,7 @@ pub(crate) use accounts::Accounts;
 pub(crate) use blocks::{Block, Reason};
 pub(crate) use shared::SharedStats;
 pub(crate) use stats::{AgentStats, Requests, Stats, ToolStats, dollars};
+pub(crate) use tasks::TaskStats;
 pub(crate) use vacancy::Vacancy;
 
 use crate::folders::Folders;

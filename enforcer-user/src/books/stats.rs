@@ -60,6 +60,7 @@ pub(crate) struct AgentStats {
     pub(crate) ways_around: Option<BTreeSet<WayAround>>,
     pub(crate) guarded_interfaces: Option<Vec<Interface>>,
     pub(crate) not_allowed: Option<Strays>,
+    pub(crate) tasks: Option<super::TaskStats>,
 }
 
 /// An agent's use of one tool, which is no part of its other figures.
@@ -318,6 +319,7 @@ impl AgentStats {
             ways_around: None,
             guarded_interfaces: None,
             not_allowed: None,
+            tasks: None,
         };
         stats.set_mode(was_metered);
         stats

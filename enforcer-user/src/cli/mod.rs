@@ -5,7 +5,9 @@ mod check;
 mod daemon;
 mod detach;
 mod doctor;
+mod events;
 mod exposure;
+mod parked;
 mod pause;
 mod run;
 mod stats;
@@ -49,6 +51,9 @@ enum Command {
     Daemon(daemon::Args),
     Status(status::Args),
     Stats(stats::Args),
+    Parked(parked::Args),
+    /// Print an event as a line of JSON whenever work is parked or can go on, or a breaker warns or trips
+    Events,
     Check(check::Args),
     Ca(ca::Args),
     /// Say whether this host can run the enforcer, and what to change if not
@@ -64,7 +69,7 @@ enum Command {
         #[arg(long)]
         isolate: bool,
     },
-    /// Lift a pause or an isolation, and close the agent's breaker
+    /// Lift a pause or an isolation, and close the breakers of the agent and its tasks
     Resume(pause::Args),
     Suspend(suspend::Args),
     /// Remove all hooks and pins, and stop the daemon
@@ -103,6 +108,8 @@ pub fn main() -> ExitCode {
         Command::Daemon(args) => daemon::run(&folders, args),
         Command::Status(args) => status::run(&folders, &args),
         Command::Stats(args) => stats::run(&folders, args),
+        Command::Parked(args) => parked::run(&folders, args),
+        Command::Events => events::run(&folders),
         Command::Check(args) => check::run(&args),
         Command::Ca(args) => ca::run(&folders, &args),
         Command::Doctor => doctor::run(&folders),

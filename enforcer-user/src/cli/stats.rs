@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::exposure::{self, Exposure};
 use super::{ask_or_do, print};
-use crate::books::{AgentStats, Stats, ToolStats};
+use crate::books::{AgentStats, Stats, TaskStats, ToolStats};
 use crate::control::Request;
 use crate::folders::Folders;
 use crate::kernel::host;
@@ -44,6 +44,7 @@ pub(super) fn run(folders: &Folders, args: Args) -> Result<ExitCode> {
             agent.ways_around = Some(ways.clone());
             agent.guarded_interfaces = Some(outlook.guard.interfaces.clone());
             agent.not_allowed.clone_from(&outlook.strays);
+            agent.tasks.clone_from(&outlook.tasks);
         }
     }
     if args.json {
@@ -116,6 +117,9 @@ fn table(stats: &Stats, exposure: &Exposure, now: Timestamp) -> String {
         for remark in requests.remarks(None) {
             notes += &format!("\n{name}: {remark}");
         }
+        notes.extend(
+            agent.tasks.iter().flat_map(TaskStats::remarks).map(|it| format!("\n{name}: {it}")),
+        );
         for block in agent.causes() {
             notes += &format!("\n{name}: {}", block.sentence(now));
         }

@@ -17,16 +17,29 @@ pub(crate) struct Unreachable {
 }
 
 pub(crate) fn ask<T: DeserializeOwned>(run_dir: &Path, request: &Request) -> Result<T> {
-    let line = exchange(run_dir, request).map_err(|cause| Unreachable::new(run_dir, cause))?;
-    let answer: Result<T, String> =
-        serde_json::from_str(&line).context("cannot read the daemon's answer")?;
-    answer.map_err(anyhow::Error::msg)
+    exchange(run_dir, request).map(|(answer, _)| answer)
 }
 
-fn exchange(run_dir: &Path, request: &Request) -> io::Result<String> {
+/// One line of JSON for each, until that daemon leaves.
+pub(crate) fn events(run_dir: &Path) -> Result<impl Iterator<Item = String> + use<>> {
+    let ((), rest) = exchange(run_dir, &Request::Events)?;
+    rest.get_ref().set_read_timeout(None)?;
+    Ok(rest.lines().map_while(Result::ok))
+}
+
+fn exchange<T: DeserializeOwned>(
+    run_dir: &Path,
+    request: &Request,
+) -> Result<(T, BufReader<UnixStream>)> {
     let mut line = String::new();
-    BufReader::new(send(run_dir, request)?).read_line(&mut line)?;
-    if line.ends_with('\n') { Ok(line) } else { Err(ErrorKind::UnexpectedEof.into()) }
+    let read = send(run_dir, request).map(BufReader::new).and_then(|mut stream| {
+        stream.read_line(&mut line)?;
+        if line.ends_with('\n') { Ok(stream) } else { Err(ErrorKind::UnexpectedEof.into()) }
+    });
+    let stream = read.map_err(|cause| Unreachable::new(run_dir, cause))?;
+    let answer: Result<T, String> =
+        serde_json::from_str(&line).context("cannot read the daemon's answer")?;
+    Ok((answer.map_err(anyhow::Error::msg)?, stream))
 }
 
 pub(super) fn send(run_dir: &Path, request: &Request) -> io::Result<UnixStream> {
@@ -34,7 +47,11 @@ pub(super) fn send(run_dir: &Path, request: &Request) -> io::Result<UnixStream> 
         // These can be done without the daemon, so a stuck one must not hold them up for long.
         Request::Stats { .. } | Request::Pause { isolate: false, .. } => 2,
         // These may have to wait for the guard to pass the verifier.
-        Request::Status | Request::Outlook { .. } | Request::Pause { .. } => 10,
+        Request::Status
+        | Request::Outlook { .. }
+        | Request::Pause { .. }
+        | Request::Parked(_)
+        | Request::Events => 10,
         // A daemon that is starting listens before its programs have passed the verifier.
         Request::Enter(_) | Request::Sweep | Request::Detach | Request::HandOver => 60,
     };

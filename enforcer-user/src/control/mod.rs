@@ -1,4 +1,5 @@
-//! The control socket, which is root's alone: one line of JSON each way, then it closes.
+//! The control socket, which is root's alone: one line of JSON each way, then it closes. Only
+//! events go on after that.
 
 mod client;
 mod parcel;
@@ -11,12 +12,14 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use client::{Unreachable, ask};
+pub(crate) use client::{Unreachable, ask, events};
 pub(crate) use parcel::{Parcel, Receipt};
 pub(crate) use server::{Call, Server};
 
+use crate::books::TaskStats;
 use crate::discovery::{Coverage, Strays};
 use crate::kernel::WayAround;
+use crate::parked::Errand;
 use crate::policy::{CgroupPath, Flags, Name};
 
 const SOCKET: &str = "control.sock";
@@ -27,9 +30,13 @@ pub(crate) enum Request {
     /// Answered with [`Status`].
     Status,
     /// Answered with `Stats`.
-    Stats { agent: Option<Name> },
+    Stats {
+        agent: Option<Name>,
+    },
     /// Answered with the [`Outlook`] of each agent that has a cgroup or an interface, by its name.
-    Outlook { agent: Option<Name> },
+    Outlook {
+        agent: Option<Name>,
+    },
     /// Answered with the agent's `Stats`.
     Pause {
         agent: Name,
@@ -41,6 +48,9 @@ pub(crate) enum Request {
     Enter(Run),
     /// Lets go of the runs whose cgroups are empty.
     Sweep,
+    Parked(Errand),
+    /// Answered with `null`, and then with a line for each event.
+    Events,
     /// Removes all hooks and pins. The daemon then exits.
     Detach,
     /// Makes way for the daemon that asks. Answered with a [`Parcel`], not with JSON.
@@ -66,6 +76,8 @@ pub(crate) struct Outlook {
     pub(crate) guard: Coverage,
     /// `None` if its egress is open.
     pub(crate) strays: Option<Strays>,
+    /// `None` in kernel mode.
+    pub(crate) tasks: Option<TaskStats>,
 }
 
 /// What `status --json` prints.

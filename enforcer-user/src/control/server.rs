@@ -12,8 +12,10 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::{Parcel, Request, SOCKET, at_socket, remove_socket};
+use crate::telemetry::Listener;
 
 const MAX_REQUEST: u64 = 64 * 1024;
+const MOST_LISTENERS: usize = 64;
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Removes its socket when dropped, unless that is shared.
@@ -24,6 +26,7 @@ pub(crate) struct Server {
     pub(crate) is_shared: bool,
     reading: JoinSet<Option<Call>>,
     writing: JoinSet<()>,
+    streaming: JoinSet<Option<()>>,
 }
 
 /// A request that has not been answered yet.
@@ -49,6 +52,7 @@ impl Server {
             run_dir: run_dir.into(),
             reading: JoinSet::new(),
             writing: JoinSet::new(),
+            streaming: JoinSet::new(),
         })
     }
 
@@ -73,6 +77,7 @@ impl Server {
                     return call;
                 },
                 Some(_) = self.writing.join_next() => {}
+                Some(_) = self.streaming.join_next() => {}
             }
         }
     }
@@ -81,6 +86,17 @@ impl Server {
         // The value is many times the size of its line, so it is not kept for a slow reader.
         self.writing
             .spawn(write(call.stream, line_of(answer.map_err(|error| format!("{error:#}")))));
+    }
+
+    /// Answers [`Request::Events`] for as long as the client stays.
+    pub(crate) fn stream(&mut self, call: Call, listener: Listener) {
+        if self.streaming.len() >= MOST_LISTENERS {
+            return self.answer(
+                call,
+                Err(anyhow::anyhow!("{MOST_LISTENERS} clients are following events already")),
+            );
+        }
+        self.streaming.spawn(relay(call.stream, listener));
     }
 
     /// Stops listening at once. The result waits for the answers that are still on their way.
@@ -108,6 +124,20 @@ async fn read(mut stream: UnixStream) -> Option<Call> {
             let answer = Err::<(), _>(format!("the daemon cannot read the request: {error}"));
             write(stream, line_of(answer)).await;
             None
+        }
+    }
+}
+
+async fn relay(mut stream: UnixStream, mut listener: Listener) -> Option<()> {
+    stream.write_all(line_of(Ok(()))?.as_bytes()).await.ok()?;
+    loop {
+        match timeout(PATIENCE, listener.next()).await {
+            Ok(event) => stream
+                .write_all((serde_json::to_string(&event?).ok()? + "\n").as_bytes())
+                .await
+                .ok()?,
+            // A client may close its sending half and listen on, so only a write shows that it has gone.
+            Err(_) => drop(stream.write(&[]).await.ok()?),
         }
     }
 }

@@ -15,6 +15,7 @@ use super::monitor::Monitors;
 use super::overlap::Overlap;
 use super::sharing;
 use super::source::Source;
+use super::valet::Valet;
 use crate::books::Accounts;
 use crate::containers::Containers;
 use crate::control::Run;
@@ -55,6 +56,7 @@ pub(super) struct Engine {
     pub(super) lookups: Lookups,
     resolved: Resolved,
     pub(super) monitors: Monitors,
+    pub(super) valet: Valet,
     /// The end of the suspension that was last logged.
     pub(super) suspended_until: Nanos,
 }
@@ -124,6 +126,7 @@ impl Engine {
             lookups,
             resolved,
             monitors: Monitors::default(),
+            valet: Valet::default(),
         };
         engine.look_for_others(now)?;
         engine.containers.adopt(&engine.source.policy);
@@ -256,12 +259,12 @@ impl Engine {
 
         let Accounts { records, directory, .. } = &self.accounts;
         let watched = policy.limits_of(agents.iter()).filter_map(|(scope, _)| {
-            let rule = match scope.kind {
-                Kind::Agent => agents.get(&scope.name)?.breaker,
+            let agent = match scope.kind {
+                Kind::Agent => Some(agents.get(&scope.name)?),
                 Kind::Purse => None,
                 _ => return None,
             };
-            Some((scope.clone(), directory.find(&scope)?, rule))
+            Some((scope.clone(), directory.find(&scope)?, agent))
         });
         self.monitors.cover(records, watched)?;
         let providers = Providers::of(policy, directory);

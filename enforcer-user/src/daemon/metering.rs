@@ -14,8 +14,10 @@ use crate::books::Accounts;
 use crate::discovery::Providers;
 use crate::folders::Folders;
 use crate::kernel::{Cgroups, Lookups, Pins, Records};
+use crate::parked::Lot;
 use crate::policy::{Agent, CgroupPath, Name};
-use crate::proxy::{Application, Proxy, Teller, View};
+use crate::proxy::{Application, Outlets, Proxy, Teller, View};
+use crate::telemetry::Herald;
 
 /// Above the range that Linux takes clients' ports from.
 const PORTS: std::ops::Range<u64> = 61_000..65_535;
@@ -32,7 +34,7 @@ pub(super) struct Metering {
     pub(super) proxy: Option<Proxy>,
     /// What calls ask of the daemon, and the proxy's end of that.
     pub(super) applications: mpsc::Receiver<Application>,
-    applicants: mpsc::Sender<Application>,
+    pub(super) outlets: Outlets,
     pins: Pins,
     pub(super) ca: Ca,
     /// The listeners of the daemon before this one, until there is a proxy to take them.
@@ -46,10 +48,14 @@ pub(super) struct Metering {
 impl Metering {
     pub(super) fn new(folders: &Folders, handed_over: Vec<OwnedFd>) -> Result<Self> {
         let pins = &Pins::at(&folders.pin_dir);
-        let (applicants, applications) = mpsc::channel(256);
+        let (daemon, applications) = mpsc::channel(256);
         Ok(Self {
             applications,
-            applicants,
+            outlets: Outlets {
+                daemon,
+                herald: Herald::new(),
+                lot: Lot::in_folder(&folders.state_dir).into(),
+            },
             teller: Arc::new(Teller::new(Records::open(pins)?)),
             proxy: None,
             pins: pins.clone(),
@@ -85,7 +91,7 @@ impl Metering {
                     &accounts.directory,
                     view()?,
                     handed_over,
-                    self.applicants.clone(),
+                    self.outlets.clone(),
                 )?)
             }
             (None, None) => {}

@@ -18,6 +18,7 @@ mod sharing;
 mod source;
 mod status;
 mod upkeep;
+mod valet;
 mod watched_file;
 
 use std::path::PathBuf;

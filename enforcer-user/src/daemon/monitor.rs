@@ -9,12 +9,14 @@ use tracing::{info, warn};
 
 use crate::books::{AgentStats, Block, Reason};
 use crate::kernel::Records;
-use crate::policy::{BreakerRule, Kind, Name, Scope};
-use crate::quota::{Breaker, Change, Now, Usage};
+use crate::policy::{Agent, BreakerRule, Kind, Name, Runaway, Scope, Tripwire};
+use crate::quota::{Breaker, Change, Now, Usage, Velocity};
+use crate::telemetry::{Event, Herald};
 use crate::text::span;
 
 /// An agent that runs into the same thing again is logged at most this often.
 const REPEAT: Nanos = Nanos::from_secs(10);
+const TOKEN_BREAKERS: [Runaway; 2] = [Runaway::TokenSpike, Runaway::TokenBurn];
 
 /// One for each agent, and one for each of its purses.
 #[derive(Default)]
@@ -22,25 +24,33 @@ pub(super) struct Monitors(BTreeMap<Scope, Monitor>);
 
 impl Monitors {
     /// Watches exactly these accounts. One that was watched before carries on.
-    pub(super) fn cover(
+    pub(super) fn cover<'a>(
         &mut self,
         records: &Records,
-        accounts: impl Iterator<Item = (Scope, AccountId, Option<BreakerRule>)>,
+        accounts: impl Iterator<Item = (Scope, AccountId, Option<&'a Agent>)>,
     ) -> Result<()> {
         let mut before = std::mem::take(&mut self.0);
-        for (scope, id, rule) in accounts {
+        for (scope, id, agent) in accounts {
             let account = records.account(id)?;
             let monitor = before.remove(&scope).unwrap_or_else(|| Monitor::new(id, account));
-            self.0.insert(scope, Monitor { rule, ..monitor });
+            let in_kernel = agent.filter(|agent| !agent.mode.is_metered());
+            let wires = TOKEN_BREAKERS.map(|kind| in_kernel?.tripwires.of(kind));
+            self.0
+                .insert(scope, Monitor { rule: agent.and_then(|it| it.breaker), wires, ..monitor });
         }
         Ok(())
     }
 
     /// Returns the agents that have just been paused.
-    pub(super) fn observe(&mut self, records: &Records, now: Now) -> Result<Vec<AccountId>> {
+    pub(super) fn observe(
+        &mut self,
+        records: &Records,
+        herald: &Herald,
+        now: Now,
+    ) -> Result<Vec<AccountId>> {
         let mut newly_paused = Vec::new();
         for (scope, monitor) in &mut self.0 {
-            monitor.observe(records, scope, now)?;
+            monitor.observe(records, herald, scope, now)?;
             let is_news = scope.kind == Kind::Agent && monitor.is_newly_paused(records, now)?;
             newly_paused.extend(is_news.then_some(monitor.id));
         }
@@ -52,6 +62,9 @@ struct Monitor {
     id: AccountId,
     rule: Option<BreakerRule>,
     breaker: Breaker,
+    /// Of an agent in kernel mode, each with whether it has warned.
+    wires: [Option<Tripwire>; 2],
+    velocities: [(Velocity, bool); 2],
     last_active: u64,
     was_paused: bool,
     counted: Usage,
@@ -64,6 +77,8 @@ impl Monitor {
             id,
             rule: None,
             breaker: Breaker::adopt(&account.gate),
+            wires: [None; 2],
+            velocities: Default::default(),
             last_active: 0,
             was_paused: false,
             counted: Usage::of(account),
@@ -71,7 +86,13 @@ impl Monitor {
         }
     }
 
-    fn observe(&mut self, records: &Records, scope: &Scope, now: Now) -> Result<()> {
+    fn observe(
+        &mut self,
+        records: &Records,
+        herald: &Herald,
+        scope: &Scope,
+        now: Now,
+    ) -> Result<()> {
         let (account, name) = (records.account(self.id)?, &scope.name);
         if let Some(rule) = self.rule {
             let cooldown = || span(rule.cooldown);
@@ -100,11 +121,38 @@ impl Monitor {
         let counted = Usage::of(account);
         let usages = [std::mem::replace(&mut self.counted, counted), counted];
         let [before, after] = usages.map(|usage| AgentStats::of(name.clone(), None, usage));
+        let [was, is] = [before.tokens, after.tokens]
+            .map(|it| (it.input + it.output).saturating_sub(it.cache_read));
+        self.watch_tokens(herald, name, is.saturating_sub(was), now.boot);
         if let Some(setback) = after.setback_since(&before) {
             let agent = scope.as_purse().map_or_else(|| name.clone(), |(agent, _)| agent);
             self.log(scope, setback, cause(records, &agent, account, now)?, now);
         }
         Ok(())
+    }
+
+    /// These breakers only warn here, since the kernel's tokens are estimates.
+    fn watch_tokens(&mut self, herald: &Herald, agent: &Name, tokens: u64, now: Nanos) {
+        for ((kind, wire), (velocity, has_warned)) in
+            TOKEN_BREAKERS.into_iter().zip(self.wires).zip(&mut self.velocities)
+        {
+            let Some(wire) = wire.filter(|_| tokens != 0) else { continue };
+            velocity.add(tokens, wire, now);
+            let sign = velocity.sign(wire, now);
+            let is_news = !std::mem::replace(has_warned, sign.is_some());
+            if let Some(sign) = sign.filter(|_| is_news) {
+                let message = format!("its `{kind}` breaker warns, because by estimate {sign}");
+                warn!("agent {agent}: {message}");
+                let (agent, breaker) = (agent.clone(), kind.key());
+                herald.announce(Event::Breaker {
+                    agent,
+                    task_id: None,
+                    breaker,
+                    tripped: false,
+                    message,
+                });
+            }
+        }
     }
 
     /// Read from the kernel, so that it also holds for a pause that was set with no daemon.

@@ -9,6 +9,7 @@ use enforcer_common::{AccountId, Nanos};
 use super::duty::Duty;
 use super::engine::Engine;
 use super::metering::Metering;
+use crate::books::TaskStats;
 use crate::control::Outlook;
 use crate::discovery::{Providers, Roster, tenants};
 use crate::kernel::WayAround;
@@ -66,10 +67,12 @@ impl Engine {
         self.report(Duty::Guards, outcome.context("cannot keep the guards in place"));
     }
 
-    pub(super) fn outlook(&self, only: Option<&Name>) -> Result<BTreeMap<Name, Outlook>> {
+    pub(super) fn outlook(&self, only: Option<&Name>, now: Now) -> Result<BTreeMap<Name, Outlook>> {
         let mut strays =
             if self.fences.are_in_use() { self.fences.strays() } else { BTreeMap::new() };
         let mut outlook = BTreeMap::new();
+        let mut tasks =
+            self.metering.proxy.as_ref().map(|it| it.report_on_tasks(now.boot)).unwrap_or_default();
         let has_opaque_hosts =
             self.source.policy.destinations().any(|(_, p)| p.names_an_opaque_host());
         for (&id, name) in
@@ -92,9 +95,20 @@ impl Engine {
                 false => (agent.cgroups.clone(), agent.sidecars.clone()),
             };
             if agent.is_placed() || !cgroups.is_empty() {
+                let tasks = agent
+                    .mode
+                    .is_metered()
+                    .then(|| TaskStats::of(tasks.remove(name).unwrap_or_default(), now));
                 outlook.insert(
                     name.clone(),
-                    Outlook { cgroups, others, by_policy, guard, strays: strays.remove(&id) },
+                    Outlook {
+                        cgroups,
+                        others,
+                        by_policy,
+                        guard,
+                        strays: strays.remove(&id),
+                        tasks,
+                    },
                 );
             }
         }

@@ -56,7 +56,12 @@ impl Engine {
         warnings.extend(self.over_soft_budget.values().cloned());
         warnings.extend(self.source.policy.advice(self.agents.iter()));
         warnings.extend(
-            self.unresolved.iter().chain(&self.unshared).chain(self.closer.trouble()).cloned(),
+            self.unresolved
+                .iter()
+                .chain(&self.unshared)
+                .chain(&self.valet.trouble)
+                .chain(self.closer.trouble())
+                .cloned(),
         );
         for fault in Fault::ALL {
             let times = self.accounts.records.config()?.faults(fault).get();

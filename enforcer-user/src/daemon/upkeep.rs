@@ -55,6 +55,13 @@ impl Engine {
         );
     }
 
+    pub(super) fn tend_tasks(&mut self, now: Now) {
+        if let Some(proxy) = &self.metering.proxy {
+            proxy.tend_tasks(|agent| self.agents.contains_key(agent), now.boot);
+        }
+        self.valet.tend(&self.metering.outlets, &self.accounts, now);
+    }
+
     /// Once no other daemon is alive, whatever is still set aside for their calls is charged.
     pub(super) fn look_for_others(&mut self, now: Now) -> Result<()> {
         if !self.is_overlapping || self.overlap.goes_on(&self.metering.teller)? {
@@ -112,7 +119,9 @@ impl Engine {
     }
 
     fn watch_agents(&mut self, now: Now) -> Result<()> {
-        for agent in self.monitors.observe(&self.accounts.records, now)? {
+        for agent in
+            self.monitors.observe(&self.accounts.records, &self.metering.outlets.herald, now)?
+        {
             self.closer.end(self.cgroups_of(agent), Job::All(agent));
             self.metering.proxy.iter().for_each(|proxy| proxy.end_calls_of(agent));
         }

@@ -76,7 +76,8 @@ impl Accounts {
         entry: &Field,
         schedules: &Schedules,
     ) -> Read<bool> {
-        let limits = |field: &Field| Limits::read(field, Algorithm::SlidingWindow, Some(schedules));
+        let limits =
+            |field: &Field| Limits::read_of_destination(field, Algorithm::SlidingWindow, schedules);
         match entry.key {
             "headroom" => self.headroom = Some(entry.parse(super::amount::read_portion)?),
             "backoff" => self.backoff = Backoff::read(entry)?,
@@ -240,7 +241,7 @@ impl Policy {
         announced: Option<&Announcement>,
     ) -> Limits {
         let limits = || match scope.kind {
-            Kind::User => self.users.limits_of_any().cloned(),
+            Kind::User => self.users.limits_of(scope.name.as_str().split_once('/')?.1).cloned(),
             Kind::Account => {
                 let provider = self.providers.get(scope.name.as_str().rsplit_once('/')?.0)?;
                 Some(provider.accounts.limits_per_key.clone())

@@ -40,6 +40,10 @@ impl Policy {
                     .iter()
                     .any(|(key, it)| key.is_rate() && it.burst == 1 && it.rate > 1)
         });
+        let tools = self.tools.iter().filter(|(_, tool)| {
+            in_kernel.clone().next().is_some()
+                && (tool.timeout.is_some() || !tool.functions.is_empty())
+        });
         let mut advice = self.surprises(agents.clone());
         advice.extend(warnings([
             (
@@ -54,6 +58,14 @@ impl Policy {
             (
                 list(in_kernel.clone().filter(|_| self.has_ceilings()).map(|(name, _)| Scope::agent(name))),
                 "the kernel cannot read a provider's 429 or the limits that it announces; it backs off only when a metered agent is told to",
+            ),
+            (
+                list(tools.map(|(name, _)| Scope::new(Kind::Tool, name))),
+                "the kernel sees neither a model's reply nor the end of a call, so `functions` and `timeout` apply only to metered agents",
+            ),
+            (
+                list(in_kernel.clone().filter(|(_, it)| it.tripwires.iter().next().is_some()).map(|(name, _)| Scope::agent(name))),
+                "the kernel sees no tasks, so swarms and loops meet only the agent's own limits, and token breakers only warn; the rest needs `mode: metered`",
             ),
             (
                 list(leaky.map(|commons| commons.scope)),
@@ -126,6 +138,18 @@ impl Policy {
             (
                 those(&|name, agent| agent.user.is_some() && !self.users.is_empty() && self.user_of(name, agent).is_none()),
                 "its `user` is not among `users`, so no user's limits apply",
+            ),
+            (
+                those(&|name, agent| !agent.mode.is_metered() && !self.caps_on(name, agent).is_empty()),
+                "caps on tasks are not enforced, because the kernel cannot tell one task from another; they need `mode: metered`",
+            ),
+            (
+                those(&|_, agent| !agent.mode.is_metered() && agent.tripwires.set_to_trip().next().is_some()),
+                "of its breakers only `hammering` can trip; the others need `mode: metered`",
+            ),
+            (
+                those(&|_, agent| !agent.mode.is_metered() && agent.parking.is_some()),
+                "nothing is parked, because the kernel cannot read a request; `parked` needs `mode: metered`",
             ),
             (those(&never_slows), "no budget for a day or a month applies, so `when-spent` has no effect"),
             (

@@ -12,13 +12,15 @@ use super::breakers::{BreakerRule, BreakerSettings};
 use super::egress::{Allowlist, read_interface};
 use super::field::{Field, Read};
 use super::name::among;
+use super::parking::Parking;
 use super::price::Price;
 use super::recovery::{Fallbacks, Retries};
+use super::runaway::Tripwires;
 use super::sharing::{Minimum, Priority};
 use super::tree::Node;
 use super::{Algorithm, CgroupPath, LimitKey, Limits, Name, Policy, PolicyError, Quota};
 
-pub(super) const KEYS: [&str; 23] = [
+pub(super) const KEYS: [&str; 24] = [
     "cgroup",
     "sidecar",
     "interface",
@@ -42,6 +44,7 @@ pub(super) const KEYS: [&str; 23] = [
     "retries",
     "fallback",
     "coalesce",
+    "parked",
 ];
 
 const DEFAULT_MAX_OUTPUT: u64 = 16_384;
@@ -93,6 +96,8 @@ pub(crate) struct Agent {
     pub(crate) dry_run: bool,
     pub(crate) max_wait: Duration,
     pub(crate) breaker: Option<BreakerRule>,
+    pub(crate) tripwires: Tripwires,
+    pub(crate) parking: Option<Parking>,
     /// The price of `estimate.model`, if one is named.
     pub(super) model_price: Option<Price>,
     /// In thousandths.
@@ -136,7 +141,9 @@ impl Flags {
             let (section, node) = match key.as_str() {
                 "model" | "cache-share" => (&mut estimate, None),
                 key if Limits::is_key(key) => (&mut limits, serde_yaml::from_str(value).ok()),
-                "retries" | "fallback" => (&mut top, serde_yaml::from_str(value).ok()),
+                "retries" | "fallback" | "breakers" | "parked" => {
+                    (&mut top, serde_yaml::from_str(value).ok())
+                }
                 _ => (&mut top, None),
             };
             // A limit may be `{rate: 60, burst: 10}` here too.
@@ -165,6 +172,7 @@ pub(super) struct Settings {
     retries: Option<Retries>,
     fallbacks: Option<Fallbacks>,
     coalesces: Option<bool>,
+    parking: Option<Option<Parking>>,
     /// Lies below the other keys. [`Self::flatten`] moves it into them.
     profile: Option<Box<Self>>,
     falls_back_to_kernel: Option<bool>,
@@ -228,6 +236,7 @@ impl Settings {
             "retries" => self.retries = Some(Retries::read(entry)?),
             "fallback" => self.fallbacks = Some(Fallbacks::read(entry)?),
             "coalesce" => self.coalesces = Some(entry.switch()?),
+            "parked" => self.parking = Some(Parking::read(entry)?),
             "mode" => {
                 self.is_metered = Some(entry.one_of(&[("kernel", false), ("metered", true)])?);
             }
@@ -295,6 +304,7 @@ impl Settings {
         self.minimum = top.minimum.clone().or(self.minimum);
         self.retries = top.retries.or(self.retries);
         self.fallbacks = top.fallbacks.clone().or(self.fallbacks);
+        self.parking = top.parking.or(self.parking);
         self.coalesces = top.coalesces.or(self.coalesces);
         self.is_metered = top.is_metered.or(self.is_metered);
         self.falls_back_to_kernel = top.falls_back_to_kernel.or(self.falls_back_to_kernel);
@@ -380,6 +390,8 @@ impl Policy {
             dry_run: all.dry_run.unwrap_or(false),
             max_wait: all.max_wait.unwrap_or(MAX_WAIT),
             breaker: all.breaker.settle(),
+            tripwires: all.breaker.of_tasks.settle(),
+            parking: all.parking.flatten(),
             model_price: all.model_price,
             cache_share: all.cache_share.unwrap_or(0),
             limits: all.limits,

@@ -1,4 +1,4 @@
-//! An agent's `breakers`.
+//! An agent's `breakers`, and the one among them that is about the whole agent.
 
 use std::time::Duration;
 
@@ -6,6 +6,9 @@ use enforcer_common::Meter;
 
 use super::amount::read_amount;
 use super::field::{Field, Read};
+use super::runaway::{Runaway, TripwireSettings};
+
+const HAMMERING: &str = "hammering";
 
 /// Trips at `refusals` within `window`, and stays open for `cooldown`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,18 +32,29 @@ pub(super) struct BreakerSettings {
     refusals: Option<u64>,
     window: Option<Duration>,
     cooldown: Option<Duration>,
+    pub(super) of_tasks: TripwireSettings,
 }
 
 impl BreakerSettings {
     pub(super) fn read(field: &Field) -> Read<Self> {
         if !field.is_map() {
-            return Self::read_one(field);
+            return Ok(Self {
+                of_tasks: TripwireSettings::all(field.switch()?),
+                ..Self::read_one(field)?
+            });
         }
         let mut settings = Self::default();
         for entry in field.entries()? {
-            match entry.key {
-                "hammering" => settings = Self::read_one(&entry)?,
-                _ => return Err(entry.unknown_key(&["hammering"])),
+            match Runaway::ALL.into_iter().find(|kind| kind.key() == entry.key) {
+                Some(kind) => settings.of_tasks.read(kind, &entry)?,
+                None if entry.key == HAMMERING => {
+                    settings = Self { of_tasks: settings.of_tasks, ..Self::read_one(&entry)? };
+                }
+                None => {
+                    return Err(entry.unknown_key(
+                        &[&Runaway::ALL.map(Runaway::key)[..], &[HAMMERING]].concat(),
+                    ));
+                }
             }
         }
         Ok(settings)
@@ -69,6 +83,7 @@ impl BreakerSettings {
     }
 
     pub(super) fn overlay(&mut self, top: Self) {
+        self.of_tasks.overlay(&top.of_tasks);
         self.on = top.on.or(self.on);
         self.refusals = top.refusals.or(self.refusals);
         self.window = top.window.or(self.window);

@@ -66,6 +66,8 @@ impl Policy {
         }
         strict.default_max_output = agent.default_max_output.max(bound.default_max_output);
         strict.breaker = agent.breaker.into_iter().chain(bound.breaker).reduce(stricter_breaker);
+        strict.tripwires = agent.tripwires.within(&bound.tripwires);
+        strict.parking = agent.parking.zip(bound.parking).map(|(own, bound)| own.within(bound));
         match (&mut strict.allowlist, &bound.allowlist) {
             (Some(own), Some(bound)) => changed.extend(own.tighten(bound).map(String::from)),
             (own @ None, bound) => own.clone_from(bound),
@@ -90,7 +92,8 @@ impl Policy {
             ("priority", agent.priority == strict.priority),
             ("minimum", agent.minimum == strict.minimum),
             ("default-max-output", agent.default_max_output == strict.default_max_output),
-            ("breakers", agent.breaker == strict.breaker),
+            ("breakers", (agent.breaker, agent.tripwires) == (strict.breaker, strict.tripwires)),
+            ("parked", agent.parking == strict.parking),
             ("egress", agent.allowlist.is_some() == strict.allowlist.is_some()),
             ("estimate", keeps_price),
         ];

@@ -10,7 +10,7 @@ use super::ceiling::read_containers;
 use super::field::Field;
 use super::namespace::Namespace;
 use super::tree::Node;
-use super::{Agent, LimitKey, Limits, Name, Policy, nearest};
+use super::{Agent, Limits, Name, Policy, nearest};
 
 const AGENT: &str = "agent";
 const PROFILE: &str = "profile";
@@ -225,9 +225,9 @@ impl Policy {
             _ if Settings::is_key(key) => under(key, node),
             _ if Limits::is_key(key) || key.contains("-per-") => under("limits", under(key, node)),
             _ => {
-                let words = agent::KEYS.iter().chain(&ESTIMATE).chain(&[AGENT, "concurrency"]);
-                let limits = LimitKey::all().map(|key| key.to_string());
-                let known: Vec<_> = words.map(|&word| word.into()).chain(limits).collect();
+                let words = agent::KEYS.iter().chain(&ESTIMATE).chain(&[AGENT]);
+                let known: Vec<_> =
+                    words.map(|&word| word.into()).chain(Limits::all_keys()).collect();
                 return Err(format!("unknown key{}", nearest(key, &known)));
             }
         };

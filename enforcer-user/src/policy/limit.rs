@@ -1,5 +1,6 @@
 //! The `limits` of any scope.
 
+mod caps;
 mod conditional;
 
 use std::collections::BTreeMap;
@@ -8,6 +9,7 @@ use std::fmt;
 use enforcer_common::limit::{Shape, Window};
 use enforcer_common::{Meter, Period};
 
+pub(crate) use caps::{Cap, Caps};
 pub(crate) use conditional::Condition;
 
 use super::amount::{Portion, read_amount, show_amount};
@@ -129,6 +131,7 @@ pub(crate) struct Limits {
     quotas: BTreeMap<LimitKey, Option<Quota>>,
     /// The same for `concurrency`, if it is named.
     concurrency: Option<Option<u64>>,
+    pub(crate) caps: Caps,
     conditional: BTreeMap<Condition, Self>,
 }
 
@@ -148,6 +151,8 @@ impl Limits {
             } else if entry.key == CONCURRENCY {
                 let most = (!unlimited).then(|| entry.parse(|t| read_amount(t, Meter::Requests)));
                 limits.concurrency = Some(most.transpose()?);
+            } else if let Some(cap) = Cap::named(entry.key) {
+                limits.caps.read(cap, &entry, unlimited)?;
             } else if conditional::KEYS.contains(&entry.key) {
                 limits.read_conditional(&entry, default, schedules)?;
             } else {
@@ -157,8 +162,30 @@ impl Limits {
         Ok(limits)
     }
 
+    /// Those of a provider, of one of its accounts or models, or of a tool.
+    pub(super) fn read_of_destination(
+        field: &Field,
+        default: Algorithm,
+        schedules: &Schedules,
+    ) -> Read<Self> {
+        let limits = Self::read(field, default, Some(schedules))?;
+        limits
+            .caps
+            .refuse(field, "tasks belong to agents, users, teams, namespaces and the org")?;
+        Ok(limits)
+    }
+
+    pub(crate) fn all_keys() -> impl Iterator<Item = String> {
+        let others =
+            [CONCURRENCY].into_iter().chain(Cap::ALL.map(Cap::key)).chain(conditional::KEYS);
+        LimitKey::all().map(|key| key.to_string()).chain(others.map(String::from))
+    }
+
     pub(super) fn is_key(name: &str) -> bool {
-        LimitKey::named(name).is_some() || name == CONCURRENCY || conditional::KEYS.contains(&name)
+        LimitKey::named(name).is_some()
+            || Cap::named(name).is_some()
+            || name == CONCURRENCY
+            || conditional::KEYS.contains(&name)
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = (LimitKey, Quota)> {
@@ -184,7 +211,10 @@ impl Limits {
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.iter().next().is_none() && self.concurrency().is_none() && self.conditional.is_empty()
+        self.iter().next().is_none()
+            && self.concurrency().is_none()
+            && self.caps.iter().next().is_none()
+            && self.conditional.is_empty()
     }
 
     /// Dollars stay as they are, since no provider has a ceiling in those.
@@ -201,6 +231,10 @@ impl Limits {
     /// Makes each limit at least as strict as `bound`'s. Returns the keys that it changed.
     pub(super) fn tighten(&mut self, bound: &Self) -> Vec<String> {
         let mut changed = self.tighten_plainly(bound);
+        let own = self.caps;
+        self.caps = own.within(&bound.caps);
+        let lowered = self.caps.iter().filter(|&(cap, most)| own.of(cap) != Some(most));
+        changed.extend(lowered.map(|(cap, _)| cap.to_string()));
         if self.tighten_conditional(bound) {
             changed.extend(conditional::KEYS.map(String::from));
         }
@@ -242,6 +276,7 @@ impl Limits {
     pub(super) fn overlay(&mut self, top: &Self) {
         self.overlay_conditional(top);
         self.quotas.extend(&top.quotas);
+        self.caps.overlay(&top.caps);
         self.concurrency = top.concurrency.or(self.concurrency);
     }
 }
@@ -257,7 +292,16 @@ impl fmt::Display for Limits {
             }
         };
         let concurrency = self.concurrency().map(|most| format!("{CONCURRENCY} {most}"));
-        match self.iter().map(show).chain(concurrency).collect::<Vec<_>>().join(", ").as_str() {
+        let caps = self.caps.iter().map(|(cap, most)| cap.at(most));
+        match self
+            .iter()
+            .map(show)
+            .chain(concurrency)
+            .chain(caps)
+            .collect::<Vec<_>>()
+            .join(", ")
+            .as_str()
+        {
             "" => f.write_str("no limits")?,
             all => f.write_str(all)?,
         }
@@ -274,9 +318,7 @@ impl fmt::Display for Limits {
 }
 
 pub(super) fn unknown_limit(entry: &Field) -> PolicyError {
-    let names = LimitKey::all()
-        .map(|key| key.to_string())
-        .chain([CONCURRENCY].into_iter().chain(conditional::KEYS).map(String::from));
+    let names = Limits::all_keys();
     // Providers' own abbreviations are nearer in spelling to keys that mean something else.
     let names: Vec<_> = match entry.key.to_ascii_lowercase().as_str() {
         "rpm" => vec!["requests-per-minute".into()],

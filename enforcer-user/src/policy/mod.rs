@@ -16,11 +16,13 @@ mod labels;
 mod limit;
 mod name;
 mod namespace;
+mod parking;
 mod price;
 mod profile;
 mod provider;
 mod read;
 mod recovery;
+mod runaway;
 mod schedule;
 mod sharing;
 #[cfg(test)]
@@ -45,12 +47,14 @@ pub(crate) use error::PolicyError;
 pub(crate) use field::read_duration;
 pub(crate) use hosts::{NameState, NameTable};
 pub(crate) use labels::{Labelling, Labels, Ruling};
-pub(crate) use limit::{Algorithm, Condition, LimitKey, Limits, Quota};
+pub(crate) use limit::{Algorithm, Cap, Caps, Condition, LimitKey, Limits, Quota};
 pub(crate) use name::{CgroupPath, Kind, Name, Scope, nearest};
+pub(crate) use parking::Parking;
 pub(crate) use price::{Price, Rates, WrittenPrices, list_price};
 pub(crate) use provider::{Api, Provider};
 pub(crate) use read::read_file;
 pub(crate) use recovery::{Backoff, Jitter, Retries};
+pub(crate) use runaway::{Action, Runaway, Tripwire, Tripwires};
 pub(crate) use schedule::Schedules;
 pub(crate) use sharing::{Commons, Priority};
 pub(crate) use user::Users;
@@ -127,6 +131,21 @@ impl Policy {
     pub(crate) fn above(&self, name: &Name, agent: &Agent) -> [Option<Scope>; 4] {
         let [team, namespace, org] = Scope::above(name, agent.team.as_ref());
         [team, namespace, org, self.user_of(name, agent).map(|(scope, _)| scope)]
+    }
+
+    /// The caps of the agent and of each scope above it, for those that have any.
+    pub(crate) fn caps_on(&self, name: &Name, agent: &Agent) -> Vec<(Scope, Caps)> {
+        let limits = [
+            agent.team.as_ref().and_then(|team| self.teams.get(team)),
+            self.namespace_of(name).map(|namespace| &namespace.limits),
+            Some(&self.org),
+            self.user_of(name, agent).map(|(_, limits)| limits),
+        ];
+        let above = self.above(name, agent).into_iter().zip(limits).filter_map(|(a, b)| a.zip(b));
+        let all = [(Scope::agent(name), &agent.limits)].into_iter().chain(above);
+        all.map(|(scope, it)| (scope, it.caps))
+            .filter(|(_, caps)| caps.iter().next().is_some())
+            .collect()
     }
 
     /// The limits of `agents`, then theirs on each tool, then those that they share.

@@ -30,6 +30,11 @@ impl Name {
         Self("unclassified".into())
     }
 
+    /// What a task is called that has no id of its own.
+    pub(crate) fn of_conversation(hash: u64) -> Self {
+        Self(format!("conversation-{:012x}", hash >> 16))
+    }
+
     /// The Kubernetes namespace of an agent that is named `NAMESPACE/NAME`.
     pub(crate) fn namespace(&self) -> Option<Self> {
         self.0.split_once('/').map(|(namespace, _)| Self(namespace.into()))

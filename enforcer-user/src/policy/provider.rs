@@ -1,7 +1,9 @@
 //! How a provider or a tool is recognised, and its own limits.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
+use enforcer_common::Meter;
 use ipnet::IpNet;
 
 use super::field::{Field, Read};
@@ -26,8 +28,16 @@ const KEYS: [&str; 15] = [
     "backoff",
 ];
 
-const TOOL_KEYS: [&str; 6] =
-    ["hosts", "client-certificate-hosts", "addresses", "ports", "limits", "limits-per-agent"];
+const TOOL_KEYS: [&str; 8] = [
+    "hosts",
+    "client-certificate-hosts",
+    "addresses",
+    "ports",
+    "timeout",
+    "functions",
+    "limits",
+    "limits-per-agent",
+];
 /// The ports on which a resolved address decides, where the policy names none.
 const WEB_PORTS: [u16; 2] = [443, 80];
 
@@ -80,6 +90,10 @@ pub(crate) struct Provider {
     pub(crate) accounts: Accounts,
     /// Of a tool: what each agent has to itself.
     pub(crate) limits_per_agent: Limits,
+    /// Of a tool: how long a metered call to it may take.
+    pub(crate) timeout: Option<Duration>,
+    /// Of a tool with no destination: the names by which a model calls it. One can end in `*`.
+    pub(crate) functions: Vec<Name>,
 }
 
 impl Provider {
@@ -99,6 +113,17 @@ impl Provider {
             let limits = match entry.key {
                 "limits" => &mut tool.limits,
                 "limits-per-agent" => &mut tool.limits_per_agent,
+                "functions" => {
+                    entry
+                        .each_word(|word| read_function(word).map(|it| tool.functions.push(it)))?;
+                    continue;
+                }
+                "timeout" => {
+                    if tool.timeout.insert(entry.duration()?).is_zero() {
+                        return Err(entry.error("must be above 0; leave it out for no time limit"));
+                    }
+                    continue;
+                }
                 key if TOOL_KEYS.contains(&key) => {
                     tool.read_key(&entry)?;
                     continue;
@@ -106,13 +131,37 @@ impl Provider {
                 key if Limits::is_key(key) => return Err(entry.error("belongs under `limits`")),
                 _ => return Err(entry.unknown_key(&TOOL_KEYS)),
             };
-            *limits = Limits::read(&entry, Algorithm::TokenBucket, Some(schedules))?;
+            *limits = Limits::read_of_destination(&entry, Algorithm::TokenBucket, schedules)?;
             if let Some(key) = limits.keys().iter().find(|key| key.meter.is_estimated()) {
                 let fault = "a tool states no tokens or dollars; limit its requests or bytes";
                 return Err(entry.error(format!("cannot have {key}: {fault}")));
             }
         }
-        Ok(tool)
+        tool.fault_as_tool().map_or(Ok(tool), |fault| Err(field.error(fault)))
+    }
+
+    fn fault_as_tool(&self) -> Option<&'static str> {
+        let has_destination = !self.hosts.is_empty() || !self.addresses.is_empty();
+        let counts_traffic = |limits: &Limits| {
+            limits.keys().iter().any(|key| key.meter != Meter::Requests)
+                || limits.in_each_case().any(|(_, it)| it.concurrency().is_some())
+        };
+        match (has_destination, self.functions.is_empty()) {
+            (true, true) => None,
+            (false, true) => Some(
+                "needs `hosts` or `addresses`, or else the `functions` by which a model calls it",
+            ),
+            (true, false) => Some(
+                "cannot have both `functions` and a destination, which would count each call twice",
+            ),
+            _ if self.timeout.is_some() => Some(
+                "can have a `timeout` only with `hosts` or `addresses`, since a function runs inside the agent",
+            ),
+            _ if [&self.limits, &self.limits_per_agent].into_iter().any(counts_traffic) => {
+                Some("has `functions`, so only its requests can be limited")
+            }
+            _ => None,
+        }
     }
 
     /// Adds the entry to what is built in, if anything is.
@@ -120,7 +169,8 @@ impl Provider {
         for entry in field.entries()? {
             if entry.key == "limits" {
                 // A full bucket plus its refill would admit twice the rate in the first period.
-                self.limits = Limits::read(&entry, Algorithm::SlidingWindow, Some(schedules))?;
+                self.limits =
+                    Limits::read_of_destination(&entry, Algorithm::SlidingWindow, schedules)?;
             } else if !self.accounts.read_key(name, &entry, schedules)? {
                 self.read_key(&entry)?;
             }
@@ -155,6 +205,13 @@ pub(super) fn read_range(text: &str) -> Result<IpNet, String> {
     let range = single.or_else(|_| text.parse::<IpNet>());
     let fault = |_| format!("{text:?} is not an address or a range such as 203.0.113.0/28");
     range.map(|range| range.trunc()).map_err(fault)
+}
+
+fn read_function(text: &str) -> Result<Name, String> {
+    if text.trim_end_matches('*').contains('*') {
+        return Err(format!("{text:?} can have a `*` only at its end"));
+    }
+    Name::new(text)
 }
 
 fn read_path(text: &str) -> Result<String, String> {

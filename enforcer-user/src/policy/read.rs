@@ -130,7 +130,7 @@ impl Policy {
                 "schedules" => policy.schedules = Schedules::read(&entry)?,
                 "org" => policy.org = policy.read_group(&entry)?,
                 "teams" => policy.teams = policy.read_groups(&entry)?,
-                "users" => policy.users = Users(policy.read_groups(&entry)?),
+                "users" => policy.users = Users::read(&entry, &policy)?,
                 "headroom" => headroom = entry.parse(read_portion)?,
                 "profiles" => policy.read_profiles(&entry)?,
                 "providers" => policy.read_providers(&entry)?,
@@ -225,8 +225,6 @@ impl Policy {
             let tool = Provider::read_tool(&entry, &self.schedules)?;
             if name.as_str().contains('/') {
                 return Err(entry.error("a tool's name cannot have a `/`"));
-            } else if tool.hosts.is_empty() && tool.addresses.is_empty() {
-                return Err(entry.error("needs `hosts` or `addresses`"));
             }
             owners.give(claims_of(&tool, |_| true), &Scope::new(Kind::Tool, &name), &entry)?;
             self.tools.insert(name, tool);
@@ -246,6 +244,7 @@ impl Policy {
             let settings = Settings::read(&entry, Some(self))?;
             owners.give(settings.claims(), &Scope::agent(&name), &entry)?;
             let agent = self.settle(&name, &settings).map_err(|fault| entry.error(fault))?;
+            self.users.note_agent(&name, &agent);
             agent.minimum.check_below(&agent.limits).map_err(|fault| entry.error(fault))?;
             self.agents.insert(name.clone(), agent);
             self.written.insert(name, settings);
@@ -372,6 +371,7 @@ impl Owners {
 fn claims_of(provider: &Provider, counts: fn(&HostPattern) -> bool) -> Vec<String> {
     let hosts = provider.hosts.iter().filter(|host| counts(host));
     let mut claims: Vec<_> = hosts.map(|host| host.as_str().to_owned()).collect();
+    claims.extend(provider.functions.iter().map(|name| format!("the function {name}")));
     for range in &provider.addresses {
         claims.extend(provider.ports.iter().map(|port| format!("{range} port {port}")));
         claims.extend(provider.ports.is_empty().then(|| range.to_string()));

@@ -1,4 +1,5 @@
 mod fleet;
+mod tasks;
 
 use enforcer_common::{Meter, Period};
 use proptest::prelude::*;

@@ -1,30 +1,76 @@
 //! The people or customers whom agents work for.
+//!
+//! Agents name their users themselves, so each team has a count of its own for each. Only the policy
+//! can make teams share one.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Kind, Limits, Name, Scope};
+use super::field::{Field, Read};
+use super::name::among;
+use super::{Agent, Algorithm, Kind, Limits, Name, Policy, Scope};
 
 /// The entry for each user who has none of their own.
 const ANY: &str = "*";
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Users(pub(super) BTreeMap<Name, Limits>);
+pub(crate) struct Users(BTreeMap<Name, User>);
+
+#[derive(Clone, Debug, Default)]
+struct User {
+    limits: Limits,
+    /// Those who share the count that has the user's plain name.
+    owners: BTreeSet<Name>,
+}
 
 impl Users {
+    pub(super) fn read(field: &Field, policy: &Policy) -> Read<Self> {
+        let mut users = Self::default();
+        for (name, entry) in field.named()? {
+            let user = users.0.entry(name.clone()).or_default();
+            for entry in entry.entries()? {
+                match entry.key {
+                    "limits" => {
+                        user.limits =
+                            Limits::read(&entry, Algorithm::TokenBucket, Some(&policy.schedules))?;
+                    }
+                    "teams" if name.as_str() == ANY => {
+                        return Err(entry.error("only a user who is listed by name can be shared"));
+                    }
+                    "teams" => {
+                        user.owners.extend(entry.each(|text| among(text, "team", &policy.teams))?)
+                    }
+                    key if Limits::is_key(key) => return Err(entry.error("belongs under `limits`")),
+                    _ => return Err(entry.unknown_key(&["limits", "teams"])),
+                }
+            }
+        }
+        Ok(users)
+    }
+
+    /// A user whom the policy gives to one of its agents is that agent's team's too.
+    pub(super) fn note_agent(&mut self, name: &Name, agent: &Agent) {
+        if let Some(user) = agent.user.as_ref().and_then(|user| self.0.get_mut(user)) {
+            user.owners.insert(owner(name, agent.team.as_ref()));
+        }
+    }
+
     /// The scope of `user` as the agent `name` means it, if they have limits.
-    ///
-    /// Teams make up their own ids, so an unlisted user is one team's, or else one namespace's.
     pub(crate) fn find(
         &self,
         user: &str,
         name: &Name,
         team: Option<&Name>,
     ) -> Result<Option<(Scope, &Limits)>, String> {
-        if let Some((user, limits)) = self.0.get_key_value(user).filter(|_| user != ANY) {
+        let (owner, listed) =
+            (owner(name, team), self.0.get_key_value(user).filter(|_| user != ANY));
+        if let Some((user, User { limits, owners })) = listed
+            && (owners.contains(&owner) || (owners.is_empty() && owner == Scope::org().name))
+        {
             return Ok(Some((Scope::new(Kind::User, user), limits)));
         }
-        let Some(limits) = self.limits_of_any() else { return Ok(None) };
-        let owner = team.cloned().or_else(|| name.namespace()).unwrap_or(Scope::org().name);
+        let Some(limits) = self.limits_of(user) else { return Ok(None) };
+        // The first `/` ends the team's name.
+        let owner = Name::new(&owner.as_str().replace('/', "%2F"))?;
         Ok(Some((Scope::within(Kind::User, &owner, user)?, limits)))
     }
 
@@ -33,11 +79,19 @@ impl Users {
     }
 
     pub(crate) fn limits_of_any(&self) -> Option<&Limits> {
-        self.0.get(ANY)
+        self.limits_of(ANY)
+    }
+
+    pub(super) fn limits_of(&self, user: &str) -> Option<&Limits> {
+        self.0.get(user).or_else(|| self.0.get(ANY)).map(|user| &user.limits)
     }
 
     pub(super) fn listed(&self) -> impl Iterator<Item = (Scope, &Limits)> {
         let listed = self.0.iter().filter(|(name, _)| name.as_str() != ANY);
-        listed.map(|(name, limits)| (Scope::new(Kind::User, name), limits))
+        listed.map(|(name, user)| (Scope::new(Kind::User, name), &user.limits))
     }
+}
+
+fn owner(agent: &Name, team: Option<&Name>) -> Name {
+    team.cloned().or_else(|| agent.namespace()).unwrap_or(Scope::org().name)
 }

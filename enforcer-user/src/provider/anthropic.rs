@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::json::{Object, count};
 use super::statement::{End, Progress, Stated, Used};
-use super::{Format, Kind, Order, Refusal, Statement, Why, ends_in, gemini};
+use super::{Format, Kind, Order, Refusal, Statement, Utterance, Why, ends_in, gemini};
 use crate::quota::Tokens;
 
 const MESSAGES: [&str; 3] = ["/v1/messages", ":rawPredict", ":streamRawPredict"];
@@ -71,6 +71,22 @@ impl Format for Anthropic {
         let others = runs().filter(|run| has_fallen_back || run["type"] != "message");
         statement.besides =
             others.map(|run| (run["model"].as_str().map(Into::into), used_in(run))).collect();
+    }
+
+    fn listen(&self, document: &Object, utterance: &mut Utterance) {
+        let mut hear = |block: Object| match block.name("type").as_deref() {
+            Some("text" | "text_delta") => utterance.say(&block, "text"),
+            Some("tool_use") => utterance.call_with(&block, "input"),
+            Some("input_json_delta") => utterance.argue(&block, "partial_json"),
+            _ => {}
+        };
+        ["content_block", "delta"]
+            .into_iter()
+            .filter_map(|key| document.get(key))
+            .for_each(&mut hear);
+        document.each("content", &mut hear);
+        // Calls that the model's own code makes come with the start of a stream.
+        document.object("message").each("content", hear);
     }
 
     fn refuse(&self, refusal: &Refusal) -> Response<String> {

@@ -8,9 +8,10 @@ use serde_json::{Value, json};
 
 use super::anthropic::{self, Anthropic};
 use super::json::{Object, count};
+use super::openai::OpenAi;
 use super::request::Route;
 use super::statement::{End, Progress, Stated, Used};
-use super::{Format, Kind, Order, Refusal, Statement, Why, ends_in};
+use super::{Format, Kind, Order, Refusal, Statement, Utterance, Why, ends_in};
 use crate::quota::Tokens;
 
 const CONVERSE: [&str; 2] = ["/converse", "/converse-stream"];
@@ -91,6 +92,26 @@ impl Format for Bedrock {
         }
     }
 
+    fn listen(&self, document: &Object, utterance: &mut Utterance) {
+        if document.has("type") {
+            return Anthropic.listen(document, utterance);
+        } else if document.has("choices") {
+            return OpenAi.listen(document, utterance);
+        }
+        let mut hear = |block: Object| {
+            utterance.say(&block, "text");
+            utterance.call_with(&block.object("toolUse"), "input");
+        };
+        // Through Invoke, Nova wraps each event in its name.
+        let wrapped = ["contentBlockStart", "contentBlockDelta"]
+            .into_iter()
+            .find_map(|key| document.get(key));
+        let event = wrapped.as_ref().unwrap_or(document);
+        ["start", "delta"].into_iter().filter_map(|key| event.get(key)).for_each(&mut hear);
+        document.object("output").object("message").each("content", hear);
+        ["generation", "outputText"].into_iter().for_each(|key| utterance.say(document, key));
+    }
+
     fn refuse(&self, refusal: &Refusal) -> Response<String> {
         // botocore reads no `x-should-retry`. It goes by the name of the error.
         let (status, name) = match refusal.why {
@@ -131,8 +152,8 @@ pub(super) fn read_frame(frame: &Message, statement: &mut Statement) {
     statement.reach(Progress::Working);
     let payload = Object::parse(frame.payload()).unwrap_or_default();
     match payload.get::<String>("bytes").and_then(|text| BASE64_STANDARD.decode(text).ok()) {
-        Some(chunk) => Bedrock.read(&Object::parse(&chunk).unwrap_or_default(), statement),
-        None => Bedrock.read(&payload, statement),
+        Some(chunk) => statement.hear(&Bedrock, &Object::parse(&chunk).unwrap_or_default()),
+        None => statement.hear(&Bedrock, &payload),
     }
 }
 

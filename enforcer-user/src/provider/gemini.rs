@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::json::{Object, count};
 use super::request::Route;
 use super::statement::{End, Progress, Stated, Used};
-use super::{Format, Kind, Order, Refusal, Statement, Why, ends_in};
+use super::{Format, Kind, Order, Refusal, Statement, Utterance, Why, ends_in};
 use crate::quota::Tokens;
 
 const GENERATE: [&str; 2] = [":generateContent", ":streamGenerateContent"];
@@ -127,6 +127,33 @@ impl Format for Gemini {
         }
     }
 
+    fn listen(&self, document: &Object, utterance: &mut Utterance) {
+        document.each("candidates", |candidate| {
+            candidate.object("content").each("parts", |part| {
+                if !part.is_true("thought") {
+                    utterance.say(&part, "text");
+                }
+                let call = part.object("functionCall");
+                utterance.call_with(&call, "args");
+                utterance.argue(&call, "partialArgs");
+            });
+        });
+        document
+            .object("toolCall")
+            .each("functionCalls", |call| utterance.call_with(&call, "args"));
+
+        let inner = document.get::<Object>("interaction");
+        let interaction = inner.as_ref().unwrap_or(document);
+        utterance.identify(interaction);
+        for step in ["step", "delta"].into_iter().filter_map(|key| document.get(key)) {
+            utterance.is_streamed = true;
+            listen_to_step(&step, utterance);
+        }
+        if !utterance.is_streamed {
+            interaction.each("steps", |step| listen_to_step(&step, utterance));
+        }
+    }
+
     fn refuse(&self, refusal: &Refusal) -> Response<String> {
         let status = match refusal.why {
             Why::Error(status) if status.is_server_error() => "UNAVAILABLE",
@@ -141,6 +168,16 @@ impl Format for Gemini {
             "details": Vec::from_iter(delay),
         });
         refusal.respond(refusal.status(), json!({"error": error}))
+    }
+}
+
+/// One of an interaction, or a piece of one.
+fn listen_to_step(step: &Object, utterance: &mut Utterance) {
+    match step.name("type").as_deref() {
+        Some("function_call" | "arguments_delta") => utterance.call_with(step, "arguments"),
+        Some("text") => utterance.say(step, "text"),
+        Some("model_output") => step.each("content", |part| utterance.say(&part, "text")),
+        _ => {}
     }
 }
 

@@ -76,6 +76,17 @@ impl<'a> Object<'a> {
         }
     }
 
+    /// Visits the items of the list at `key`, whatever they are.
+    pub(super) fn each_raw(&self, key: &str, visit: impl FnMut(&'a RawValue)) {
+        if let Some(list) = self.raw(key) {
+            each_in(list.get().as_bytes(), visit);
+        }
+    }
+
+    pub(super) fn entries(&self) -> impl Iterator<Item = (&str, &'a RawValue)> {
+        self.0.iter().map(|(key, raw)| (key.as_str(), *raw))
+    }
+
     /// The text of this object with `value` at the end of `route`, and all else as it was.
     pub(super) fn with(&self, route: &[&str], value: &str) -> String {
         let [key, rest @ ..] = route else {
@@ -97,24 +108,24 @@ impl<'a> Object<'a> {
     }
 
     /// `null` counts as absent.
-    fn raw(&self, key: &str) -> Option<&'a RawValue> {
+    pub(super) fn raw(&self, key: &str) -> Option<&'a RawValue> {
         let (_, raw) = self.0.iter().rfind(|(other, _)| other == key)?;
         (raw.get() != "null").then_some(raw)
     }
 }
 
-/// Visits the objects in a list, as far as it can be read.
-pub(super) fn each_in<'a>(list: &'a [u8], visit: impl FnMut(Object<'a>)) {
-    struct Each<F>(F);
+/// Visits the items of a list, as far as it can be read.
+pub(super) fn each_in<'a, T: Deserialize<'a>>(list: &'a [u8], mut visit: impl FnMut(T)) {
+    struct Each<'f, T>(&'f mut dyn FnMut(T));
 
-    impl<'a, F: FnMut(Object<'a>)> Visitor<'a> for Each<F> {
+    impl<'a, T: Deserialize<'a>> Visitor<'a> for Each<'_, T> {
         type Value = ();
 
         fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-            f.write_str("a list of objects")
+            f.write_str("a list")
         }
 
-        fn visit_seq<A: SeqAccess<'a>>(mut self, mut items: A) -> Result<(), A::Error> {
+        fn visit_seq<A: SeqAccess<'a>>(self, mut items: A) -> Result<(), A::Error> {
             while let Some(item) = items.next_element()? {
                 (self.0)(item);
             }
@@ -122,7 +133,7 @@ pub(super) fn each_in<'a>(list: &'a [u8], visit: impl FnMut(Object<'a>)) {
         }
     }
 
-    let _ = serde_json::Deserializer::from_slice(list).deserialize_seq(Each(visit));
+    let _ = serde_json::Deserializer::from_slice(list).deserialize_seq(Each(&mut visit));
 }
 
 /// A count in a usage object. One that is missing is zero.

@@ -9,6 +9,7 @@ mod credentials;
 mod embeddings;
 mod gemini;
 mod json;
+mod keepsake;
 mod models;
 mod ollama;
 mod openai;
@@ -20,6 +21,8 @@ mod request;
 mod statement;
 #[cfg(test)]
 mod tests;
+mod transcript;
+mod utterance;
 
 use http::Response;
 
@@ -27,13 +30,15 @@ pub(crate) use bill::Quote;
 pub(crate) use credentials::keys_in;
 pub(crate) use embeddings::Texts;
 pub(crate) use json::Object;
+pub(crate) use keepsake::Keepsake;
 pub(crate) use prices::PriceList;
 pub(crate) use pushback::{Pushback, RETRY_AFTER_MS, SHOULD_RETRY, announced_in};
-pub(crate) use refusal::{Refusal, Why};
+pub(crate) use refusal::{Refusal, Sequel, Why};
 pub(crate) use reply::Reader;
 pub(crate) use request::{Kind, Order, Request, is_signed, path_of};
 pub(crate) use statement::{End, Statement};
 
+use self::utterance::Utterance;
 use crate::policy::Api;
 
 /// One wire format.
@@ -48,6 +53,9 @@ pub(crate) trait Format: Sync {
 
     /// Takes in one whole reply, or one event of a stream.
     fn read(&self, document: &Object, statement: &mut Statement);
+
+    /// The same for what the model says, and the tools that it asks the agent to run.
+    fn listen(&self, document: &Object, utterance: &mut Utterance);
 
     fn refuse(&self, refusal: &Refusal) -> Response<String>;
 }
@@ -91,6 +99,11 @@ impl Protocol {
             Self::Unknown
         }
     }
+}
+
+/// For a message on a WebSocket.
+pub(crate) fn transcript_of(message: &Object) -> Option<crate::quota::Transcript> {
+    transcript::read(message)
 }
 
 fn ends_in(path: &str, endings: &[&str]) -> bool {

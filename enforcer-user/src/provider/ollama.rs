@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::json::Object;
 use super::statement::{End, Progress, Stated, Used};
-use super::{Format, Kind, Order, Refusal, Statement};
+use super::{Format, Kind, Order, Refusal, Statement, Utterance};
 use crate::quota::Tokens;
 
 pub(super) struct Ollama;
@@ -48,6 +48,14 @@ impl Format for Ollama {
             let tokens = Tokens { input, output, ..Tokens::default() };
             statement.state(Used { tokens, ..Used::default() }, Stated::Final);
         }
+    }
+
+    fn listen(&self, document: &Object, utterance: &mut Utterance) {
+        let message = document.object("message");
+        utterance.say(document, "response");
+        utterance.say(&message, "content");
+        message
+            .each("tool_calls", |call| utterance.call_with(&call.object("function"), "arguments"));
     }
 
     fn refuse(&self, refusal: &Refusal) -> Response<String> {

@@ -1,12 +1,14 @@
 //! OpenAI's Chat, Responses, embeddings and Realtime, and the hosts that copy them.
 
+mod output;
+
 use http::{HeaderMap, Response};
 use serde_json::{Value, json};
 
 use super::json::{Object, count};
 use super::request::Route;
 use super::statement::{End, Progress, Stated, Used};
-use super::{Format, Kind, Order, Refusal, Statement, Why, ends_in};
+use super::{Format, Kind, Order, Refusal, Statement, Utterance, Why, ends_in};
 use crate::quota::Tokens;
 
 const CHAT: [&str; 1] = ["/completions"];
@@ -134,6 +136,10 @@ impl Format for OpenAi {
         };
         statement.state(used, stated);
         statement.cost = cost_in(&usage);
+    }
+
+    fn listen(&self, document: &Object, utterance: &mut Utterance) {
+        output::listen(document, utterance);
     }
 
     fn refuse(&self, refusal: &Refusal) -> Response<String> {

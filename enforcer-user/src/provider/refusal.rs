@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderValue, Response, StatusCode};
+use jiff::Timestamp;
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 use serde_json::{Value, json};
 
@@ -26,19 +27,39 @@ pub(crate) enum Why {
 #[derive(Clone, Debug)]
 pub(crate) struct Refusal {
     pub(crate) why: Why,
-    pub(crate) message: String,
+    pub(crate) message: Box<str>,
     /// `None` where time alone does not lift it.
     pub(crate) lifts_in: Option<Duration>,
     pub(crate) agent: Name,
     pub(crate) scope: Option<Scope>,
     /// The limit's key in the policy.
     pub(crate) limit: Option<Box<str>>,
+    pub(crate) sequel: Box<Sequel>,
+}
+
+/// What a refusal means for the task, and what has become of the request.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Sequel {
+    pub(crate) task: Option<Name>,
+    /// The task's own caps or breakers have refused it.
+    pub(crate) is_by_task: bool,
+    /// The model had replied, and its reply is withheld.
+    pub(crate) was_paid: bool,
+    pub(crate) parked: Option<(i64, Timestamp)>,
 }
 
 impl Refusal {
     pub(crate) fn error(agent: &Name, status: StatusCode, message: impl Into<String>) -> Self {
-        let (why, message, agent) = (Why::Error(status), message.into(), agent.clone());
-        Self { why, message, lifts_in: None, agent, scope: None, limit: None }
+        let (why, message, agent) = (Why::Error(status), message.into().into(), agent.clone());
+        Self {
+            why,
+            message,
+            lifts_in: None,
+            agent,
+            scope: None,
+            limit: None,
+            sequel: Box::default(),
+        }
     }
 
     pub(crate) fn is_error(&self) -> bool {
@@ -73,6 +94,12 @@ impl Refusal {
         self.lifts_in.map(|wait| (wait.as_secs() + u64::from(wait.subsec_nanos() != 0)).max(1))
     }
 
+    pub(crate) fn retry_after(&self) -> Option<Duration> {
+        self.seconds()
+            .filter(|_| matches!(self.why, Why::Rate | Why::Breaker))
+            .map(Duration::from_secs)
+    }
+
     /// Whether a client should wait and try again by itself.
     pub(super) fn is_passing(&self) -> bool {
         match self.why {
@@ -82,22 +109,33 @@ impl Refusal {
         }
     }
 
-    /// Adds the enforcer's own fields to an object.
-    pub(super) fn detail(&self, mut object: Value) -> Value {
-        object["status"] = json!(match self.why {
+    /// What has refused the call, in the enforcer's own fields.
+    pub(crate) fn reason(&self) -> Value {
+        let status = match self.why {
             Why::Rate => "rate_limited",
             Why::Breaker => "breaker_open",
             Why::Budget => "budget_exhausted",
             Why::Paused => "paused",
             Why::Error(status) if status.is_server_error() => "unavailable",
             Why::Error(_) => "invalid_request",
-        });
+        };
+        let task =
+            self.sequel.task.as_ref().filter(|_| self.sequel.is_by_task).map(|task| ("task", task));
+        let (scope, name) =
+            self.scope.as_ref().map(|it| (it.kind.as_str(), &it.name)).or(task).unzip();
+        json!({"status": status, "quota_scope": scope, "quota_name": name, "quota_limit": self.limit})
+    }
+
+    /// Adds the enforcer's own fields to an object.
+    pub(super) fn detail(&self, mut object: Value) -> Value {
+        if let (Value::Object(fields), Value::Object(reason)) = (&mut object, self.reason()) {
+            fields.extend(reason);
+        }
+        let (id, at) = self.sequel.parked.unzip();
         object["retry_after_seconds"] = json!(self.seconds());
-        object["quota_scope"] = json!(self.scope.as_ref().map(|scope| scope.kind.as_str()));
-        object["quota_name"] = json!(self.scope.as_ref().map(|scope| &scope.name));
-        object["quota_limit"] = json!(self.limit);
         object["agent_id"] = json!(self.agent);
-        (object["task_id"], object["parked_at"]) = (Value::Null, Value::Null);
+        object["task_id"] = json!(self.sequel.task);
+        (object["parked_id"], object["parked_at"]) = (json!(id), json!(at));
         object
     }
 
@@ -107,8 +145,8 @@ impl Refusal {
         *response.status_mut() = status;
         let headers = response.headers_mut();
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        if let (Why::Rate | Why::Breaker, Some(seconds)) = (self.why, self.seconds()) {
-            headers.insert(RETRY_AFTER, seconds.into());
+        if let Some(wait) = self.retry_after() {
+            headers.insert(RETRY_AFTER, wait.as_secs().into());
         }
         if !self.is_passing() {
             headers.insert(SHOULD_RETRY, HeaderValue::from_static("false"));

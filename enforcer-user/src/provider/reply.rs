@@ -60,7 +60,8 @@ impl Reader {
             Framing::Whole(Vec::new())
         };
         let can_take_out = matches!((&decoder, &framing), (Ok(None), Framing::Events(_)));
-        let mut statement = Statement::default();
+        let mut statement =
+            if request.is_overheard { Statement::listening() } else { Statement::default() };
         bedrock::read_headers(headers, &mut statement);
         statement.model = openai::served_model(headers);
         Self {
@@ -101,6 +102,15 @@ impl Reader {
         self.withheld.take().unwrap_or_default().freeze()
     }
 
+    /// Whether nothing can be said of the reply before its end.
+    pub(crate) fn reads_it_whole(&self) -> bool {
+        matches!(self.content.framing, Framing::Whole(_))
+    }
+
+    pub(crate) fn take_calls(&mut self) -> Vec<String> {
+        self.content.statement.take_calls()
+    }
+
     /// Bytes that are kept in memory.
     pub(crate) fn size(&self) -> usize {
         self.content.unread
@@ -122,8 +132,9 @@ impl Reader {
             let _ = self.content.take(b"\n\n");
         }
         let Content { format, framing, mut statement, .. } = self.content;
+        let is_read = !matches!(framing, Framing::Opaque);
         if let Framing::Whole(body) = framing {
-            let mut read = |document| format.read(&document, &mut statement);
+            let mut read = |document| statement.hear(format, &document);
             if body.starts_with(b"[") {
                 each_in(&body, read);
             } else {
@@ -133,6 +144,10 @@ impl Reader {
         }
         if is_complete {
             statement.close();
+        }
+        // A client may hang up once it has the last event.
+        if is_read && (is_complete || statement.is_final()) {
+            statement.sum_up();
         }
         statement
     }
@@ -185,7 +200,7 @@ impl Content {
                         let document = Object::parse(event.data.as_bytes());
                         self.was_only_usage = document.as_ref().is_some_and(openai::is_only_usage);
                         match document {
-                            Some(document) => self.format.read(&document, &mut self.statement),
+                            Some(document) => self.statement.hear(self.format, &document),
                             None if event.data == "[DONE]" => self.statement.close(),
                             None => {}
                         }

@@ -12,8 +12,9 @@ use percent_encoding::percent_decode_str;
 
 use super::coding::decoded;
 use super::json::Object;
-use super::{Format, Texts, format_of, openai};
+use super::{Format, Texts, format_of, openai, transcript};
 use crate::policy::Api;
+use crate::quota::Transcript;
 
 /// A large body to an unknown endpoint is audio, an image or a document, which take more than this.
 const MEDIA_BYTES_PER_TOKEN: u64 = 64;
@@ -51,7 +52,7 @@ pub(crate) struct Order {
     /// A context window that it asks for, in place of the model's usual one.
     pub(super) least_context: u64,
     /// The provider adds instructions of its own for them.
-    pub(super) has_tools: bool,
+    pub(crate) has_tools: bool,
     pub(super) is_stream: bool,
     /// It is a stream that states its usage only if asked to, and it does not ask.
     pub(super) hides_usage: bool,
@@ -106,12 +107,16 @@ pub(crate) struct Request {
     pub(crate) order: Order,
     /// No tokenizer makes more tokens of a text than it has bytes.
     pub(crate) most_input: u64,
+    /// Of a generation.
+    pub(crate) transcript: Option<Transcript>,
+    /// What the model says in its reply is wanted too.
+    pub(crate) is_overheard: bool,
     /// It fetches or deletes. Any usage in the reply is then an earlier call's.
     pub(super) only_reads: bool,
     /// The stream's usage was asked for here, so the caller does not expect it.
     pub(super) has_added_usage: bool,
     /// The body with its encoding undone.
-    plain: Bytes,
+    pub(super) plain: Bytes,
 }
 
 impl Request {
@@ -147,12 +152,17 @@ impl Request {
         let is_upload = content_type(head).starts_with(b"multipart/");
         let readers = [Method::GET, Method::HEAD, Method::OPTIONS, Method::DELETE];
         let only_reads = plain.is_empty() && readers.contains(&head.method);
+        let mut transcript = None;
         let mut order = if only_reads {
             Order::of(Kind::Free, None)
         } else if let Some(batch) = is_upload.then(|| openai::batch_in(&path, &plain)).flatten() {
             batch
         } else {
-            format.order(&path, &Object::parse(&plain).unwrap_or_default())
+            let body = Object::parse(&plain).unwrap_or_default();
+            let order = format.order(&path, &body);
+            transcript =
+                (order.kind == Kind::Generation).then(|| transcript::read(&body)).flatten();
+            order
         };
         if is_signed(head) {
             (order.limit_routes, order.hides_usage) = (Vec::new(), false);
@@ -164,7 +174,16 @@ impl Request {
         }
         let bytes_per_token = if order.kind == Kind::Unknown { MEDIA_BYTES_PER_TOKEN } else { 1 };
         let most_input = plain.len() as u64 / bytes_per_token;
-        Ok(Self { format, order, most_input, only_reads, has_added_usage: false, plain })
+        Ok(Self {
+            format,
+            order,
+            most_input,
+            transcript,
+            is_overheard: false,
+            only_reads,
+            has_added_usage: false,
+            plain,
+        })
     }
 
     /// What this holds in memory besides the body that it was read from.

@@ -1,6 +1,7 @@
 //! What a reply says that its call used.
 
-use crate::quota::Tokens;
+use super::{Format, Object, Utterance};
+use crate::quota::{Output, Tokens};
 
 /// Tokens, with the shares of them that have prices of their own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -72,11 +73,35 @@ pub(crate) struct Statement {
     pub(crate) starts: usize,
     pub(super) progress: Progress,
     pub(crate) end: End,
+    /// `None` if nobody asks what the model says.
+    pub(crate) utterance: Option<Utterance>,
+    /// What that came to, once the reply is known to be whole.
+    pub(crate) output: Option<Output>,
     /// Anthropic's counts so far, which each later event overwrites in part.
     pub(super) running: serde_json::Map<String, serde_json::Value>,
 }
 
 impl Statement {
+    pub(crate) fn listening() -> Self {
+        Self { utterance: Some(Utterance::default()), ..Self::default() }
+    }
+
+    /// Takes in one whole reply, or one event of a stream.
+    pub(crate) fn hear(&mut self, format: &dyn Format, document: &Object) {
+        format.read(document, self);
+        self.utterance.iter_mut().for_each(|utterance| format.listen(document, utterance));
+    }
+
+    /// The tools that the model has called since this was last asked.
+    pub(crate) fn take_calls(&mut self) -> Vec<String> {
+        self.utterance.as_mut().map(Utterance::take_names).unwrap_or_default()
+    }
+
+    /// The model has said all that it will.
+    pub(crate) fn sum_up(&mut self) {
+        self.output = self.utterance.as_mut().map(Utterance::finish);
+    }
+
     pub(crate) fn is_final(&self) -> bool {
         self.stated == Stated::Final
     }
@@ -85,7 +110,7 @@ impl Statement {
         self.progress != Progress::Unheard
     }
 
-    pub(super) fn has_failed(&self) -> bool {
+    pub(crate) fn has_failed(&self) -> bool {
         matches!(self.end, End::Error | End::Failed)
     }
 

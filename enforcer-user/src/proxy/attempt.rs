@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context as _, anyhow};
 use bytes::Bytes;
 use http::request::Parts;
-use http::{HeaderValue, Response, StatusCode, Version, header};
+use http::{HeaderMap, HeaderValue, Response, StatusCode, Version, header};
 use http_body_util::{BodyExt as _, Either, Full, Limited};
 use hyper::body::Incoming;
 use tokio::time::timeout;
@@ -18,6 +18,7 @@ use super::exchange::{Reply, size_of_headers, strip, whole};
 use super::payer::{Payer, Want};
 use super::room::Share;
 use super::session::Session;
+use super::step::Step;
 use super::stream::InCall;
 use super::tab::Tab;
 use super::upstream::{Outgoing, Sender};
@@ -33,6 +34,7 @@ pub(super) struct Draft {
     pub(super) body: Bytes,
     pub(super) request: Request,
     pub(super) caller: Caller,
+    pub(super) step: Arc<Step>,
     /// Its memory counts for as long as any copy is kept.
     pub(super) _share: Arc<Share>,
 }
@@ -58,6 +60,7 @@ impl Draft {
         Want {
             order: self.request.order.clone(),
             caller: self.caller.clone(),
+            step: Arc::clone(&self.step),
             most_input: self.request.most_input,
             bytes: self.head.uri.path().len()
                 + size_of_headers(&self.head.headers)
@@ -105,7 +108,7 @@ impl Attempt<'_> {
     ) -> Result<(Request, Sender, Response<Incoming>), Refusal> {
         let is_heavy = draft.is_heavy();
         let Draft { mut head, body, mut request, .. } = draft;
-        let (limit, ask) = (tab.lowered_to(), self.payer.seller.ask_for_usage);
+        let (limit, ask) = (tab.lowered_to, self.payer.seller.ask_for_usage);
         let body = patiently(is_heavy, || request.edit(&mut head, body, limit, ask));
         let outgoing = Outgoing::from_parts(head, Either::Left(Full::new(body)));
         let is_off = |is_off| if is_off { tab.set_off() } else { tab.call_back() };
@@ -129,7 +132,7 @@ impl Attempt<'_> {
         let (reader, received) =
             (Reader::new(request, &head.headers), size_of_headers(&head.headers));
         strip(&mut head.headers);
-        if let Some(limit) = tab.lowered_to() {
+        if let Some(limit) = tab.lowered_to {
             head.headers.insert("x-enforcer-output-limit", limit.into());
         }
         head.version = Version::default();
@@ -195,6 +198,13 @@ impl Attempt<'_> {
 }
 
 impl Sent {
+    pub(super) fn headers_mut(&mut self) -> &mut HeaderMap {
+        match self {
+            Self::Replying(reply) => reply.headers_mut(),
+            Self::Failed(failure) => failure.reply.headers_mut(),
+        }
+    }
+
     pub(super) fn into_reply(self) -> Reply {
         match self {
             Self::Replying(reply) => reply,

@@ -39,17 +39,17 @@ impl Flight {
         piece
     }
 
-    /// Settles the call, and returns any bytes that were still withheld.
-    pub(super) fn land(self, is_complete: bool) -> Bytes {
+    /// Settles the call. Returns any bytes that were still withheld, and the tool calls not yet taken.
+    pub(super) fn land(self, is_complete: bool) -> (Bytes, Vec<String>) {
         let Self { tab, mut reader, status, received, sender, session, .. } = self;
         let rest = reader.rest();
-        let statement =
+        let mut statement =
             patiently(is_complete && reader.size() > LARGE, || reader.finish(is_complete));
         tab.close(status, &statement, received);
         if is_complete {
             session.upstream.give_back(sender);
         }
-        rest
+        (rest, statement.take_calls())
     }
 }
 
@@ -57,22 +57,43 @@ pub(super) struct Metered {
     body: Incoming,
     flight: Option<Box<Flight>>,
     is_shortened: bool,
+    last_calls: Vec<String>,
     _in_call: InCall,
 }
 
 impl Metered {
     pub(super) fn new(body: Incoming, flight: Flight, in_call: InCall) -> Self {
         let is_shortened = flight.reader.shortens();
-        let mut metered =
-            Self { body, flight: Some(Box::new(flight)), is_shortened, _in_call: in_call };
+        let mut metered = Self {
+            body,
+            flight: Some(Box::new(flight)),
+            is_shortened,
+            last_calls: Vec::new(),
+            _in_call: in_call,
+        };
         if metered.body.is_end_stream() {
             metered.land(true);
         }
         metered
     }
 
+    /// Whether more is to come, of which nothing can be said before its end.
+    pub(super) fn is_read_whole(&self) -> bool {
+        self.flight.as_ref().is_some_and(|flight| flight.reader.reads_it_whole())
+    }
+
+    /// The tools that the model has called in what has been read since this was last asked.
+    pub(super) fn take_calls(&mut self) -> Vec<String> {
+        let so_far = self.flight.as_mut().map(|flight| flight.reader.take_calls());
+        so_far.unwrap_or_else(|| std::mem::take(&mut self.last_calls))
+    }
+
     fn land(&mut self, is_complete: bool) -> Bytes {
-        self.flight.take().map(|flight| flight.land(is_complete)).unwrap_or_default()
+        let Some((rest, calls)) = self.flight.take().map(|flight| flight.land(is_complete)) else {
+            return Bytes::new();
+        };
+        self.last_calls = calls;
+        rest
     }
 }
 

@@ -1,21 +1,26 @@
-//! What a request says of whom it is for: its key, its user and its priority.
+//! What a request says of whom it is for: its key, its user, its task and its priority.
 
 use http::request::Parts;
 
 use super::view::{Seller, Terms, View};
-use crate::policy::{Priority, Scope};
+use crate::policy::{Caps, Priority, Scope};
 use crate::provider::{is_signed, keys_in};
+use crate::quota::Lineage;
 
 pub(super) const USER: &str = "x-user-id";
+pub(super) const TASK: &str = "x-task-id";
+pub(super) const LINEAGE: &str = "x-lineage";
 pub(super) const PRIORITY: &str = "x-enforcer-priority";
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Caller {
     /// The name of the provider's account, or the hash of the key.
     pub(super) account: String,
     pub(super) has_key: bool,
-    /// One who has limits.
-    pub(super) user: Option<Scope>,
+    pub(super) user_id: Option<String>,
+    /// That user, if they have limits.
+    pub(super) user: Option<(Scope, Caps)>,
+    pub(super) lineage: Option<Lineage>,
     pub(super) priority: Priority,
 }
 
@@ -36,15 +41,18 @@ impl Caller {
                 .map(|&(_, priority)| priority)
                 .ok_or("X-Enforcer-Priority must be interactive, normal or batch")
         });
-        let user = text(USER).filter(|user| !user.trim().is_empty()).map(|user| {
-            let found = view.users.find(user.trim(), &terms.name, terms.agent.team.as_ref());
+        let user_id = text(USER).map(|user| user.trim().to_owned()).filter(|user| !user.is_empty());
+        let user = user_id.as_ref().map(|user| {
+            let found = view.users.find(user, &terms.name, terms.agent.team.as_ref());
             found.map_err(|fault| format!("X-User-Id, with its team in front: {fault}"))
         });
         let keys = keys_in(seller.api, head);
         let caller = Self {
             account: seller.accounts.name_for(&keys),
             has_key: !keys.is_empty(),
-            user: user.transpose()?.flatten().map(|(scope, _)| scope),
+            user: user.transpose()?.flatten().map(|(scope, limits)| (scope, limits.caps)),
+            user_id,
+            lineage: lineage_in(head)?,
             // An agent can step back, and never ahead.
             priority: priority
                 .transpose()?
@@ -52,7 +60,9 @@ impl Caller {
                 .min(terms.agent.priority),
         };
         if !is_signed(head) {
-            head.headers.remove(PRIORITY);
+            for name in [PRIORITY, TASK, LINEAGE] {
+                head.headers.remove(name);
+            }
             // Without `users` it means nothing here, and may to a gateway.
             if !view.users.is_empty() {
                 head.headers.remove(USER);
@@ -60,4 +70,12 @@ impl Caller {
         }
         Ok(caller)
     }
+}
+
+pub(super) fn lineage_in(head: &Parts) -> Result<Option<Lineage>, String> {
+    let [ancestors, own, trace] = [LINEAGE, TASK, "traceparent"].map(|name| {
+        let values = head.headers.get_all(name).iter();
+        Vec::from_iter(values.map(|value| String::from_utf8_lossy(value.as_bytes()))).join(",")
+    });
+    Lineage::read(&ancestors, &own, &trace)
 }

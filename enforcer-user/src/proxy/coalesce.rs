@@ -149,7 +149,7 @@ async fn gather(shared: Arc<Shared>, likeness: Vec<u8>) -> Option<()> {
     };
     // Nobody else asked for the shorter reply that the leader's budget can pay for.
     for member in members.split_off(1).into_iter().filter(|member| !member.answer.is_closed()) {
-        let payer = Payer::of(&member.session, &view).filter(|_| tab.lowered_to().is_none());
+        let payer = Payer::of(&member.session, &view).filter(|_| tab.lowered_to.is_none());
         if let Some(payer) = payer
             && payer.ride(&mut tab, member.draft.want(), &member.session.is_paid).await
         {
@@ -211,7 +211,7 @@ async fn copy(reply: Reply, members: Vec<Member>) {
             let _until_the_end = &in_call;
             frame
         });
-        let reply = Response::from_parts(head.clone(), Either::Right(body.boxed()));
+        let reply = Response::from_parts(head.clone(), Either::Right(body.boxed_unsync()));
         answer.send(Ok(Sent::Replying(reply))).ok().map(|()| sender)
     };
     let mut clients: Vec<_> = members.into_iter().filter_map(open).collect();

@@ -49,7 +49,7 @@ fn explain(records: &Records, agent: AccountId, name: &Name, denial: Denial) -> 
             Reason::Budget => Why::Budget,
             Reason::Paused => Why::Paused,
         },
-        message: block.sentence(now.wall),
+        message: block.sentence(now.wall).into(),
         lifts_in: if until == Nanos::FOREVER {
             renews_in()
         } else {
@@ -60,5 +60,6 @@ fn explain(records: &Records, agent: AccountId, name: &Name, denial: Denial) -> 
             scope.as_purse().map_or(scope, |(_, tool)| Scope::new(policy::Kind::Tool, &tool)),
         ),
         limit: block.limit.map(Into::into),
+        sequel: Box::default(),
     })
 }

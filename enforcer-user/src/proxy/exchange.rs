@@ -19,11 +19,13 @@ use super::caller::Caller;
 use super::payer::Payer;
 use super::room::Share;
 use super::session::{Session, bare_host};
+use super::step::Step;
 use super::stream::InCall;
 use super::upstream::Streamed;
 use super::view::Seller;
-use super::{LARGE, PATIENCE, patiently, retry, socket};
-use crate::provider::{Format, Kind, Refusal, Request, path_of};
+use super::{LARGE, PATIENCE, parking, patiently, retry, socket};
+use crate::provider::{Format, Kind, Refusal, Request, Why, path_of};
+use crate::quota::Ending;
 
 /// Anthropic's batches, the largest bodies that a provider takes as JSON, may be 256 MB.
 const LARGEST_BODY: usize = 256 << 20;
@@ -70,7 +72,7 @@ pub(super) fn outdated() -> Reply {
 }
 
 pub(super) fn whole(body: impl Into<Bytes>) -> Either<Metered, Streamed> {
-    Either::Right(Full::new(body.into()).map_err(|never| match never {}).boxed())
+    Either::Right(Full::new(body.into()).map_err(|never| match never {}).boxed_unsync())
 }
 
 /// Each host that a request names. `None` is one that cannot be read.
@@ -108,21 +110,45 @@ impl Exchange<'_> {
             .map_err(|why| self.reject(StatusCode::BAD_REQUEST, why))?;
 
         let upgrade = socket::Upgrade::asked_in(&mut head, request.format, &caller);
-        let (attempt, draft) = (
-            Attempt { session, payer },
-            Draft { head, body, request, caller, _share: share.into() },
-        );
-        let Some(upgrade) = upgrade else {
-            return retry::see_through(attempt, draft, in_call).await;
+        let (step, verdict) =
+            Step::begin(payer, &caller, &request.order, request.transcript.take().as_ref());
+        request.is_overheard = request.order.kind == Kind::Generation
+            && (step.rules().go_by_replies() || payer.view.has_functions());
+        let draft =
+            Draft { head, body, request, caller, step: Arc::clone(&step), _share: share.into() };
+        let (attempt, kept) =
+            (Attempt { session, payer }, payer.terms.agent.parking.map(|it| (it, draft.clone())));
+        let outcome = match (verdict, upgrade) {
+            (Err(refusal), _) => Err(refusal),
+            (Ok(()), None) => retry::see_through(attempt, draft, in_call).await,
+            (Ok(()), Some(upgrade)) => Box::pin(upgrade.open(attempt, draft, in_call)).await,
         };
-        let mut tab = attempt.admit(draft.want()).await?;
-        let (request, sender, mut reply) = Box::pin(attempt.post(&mut tab, draft)).await?;
-        if reply.status() != StatusCode::SWITCHING_PROTOCOLS {
-            let declined = Box::pin(attempt.receive(tab, &request, sender, reply, in_call));
-            return declined.await.map(Sent::into_reply);
+        let mut outcome = self.conclude(&step, outcome);
+        if let Some((rule, draft)) = kept {
+            Box::pin(parking::review(attempt, rule, draft, &mut outcome)).await;
         }
-        tokio::spawn(upgrade.relay(Arc::clone(session), hyper::upgrade::on(&mut reply), in_call));
-        Ok(reply.map(|_| whole(String::new())))
+        outcome.map(Sent::into_reply)
+    }
+
+    /// Tells the task of what the agent is about to be told, unless that is a reply.
+    fn conclude(self, step: &Step, outcome: Result<Sent, Refusal>) -> Result<Sent, Refusal> {
+        match &outcome {
+            Ok(Sent::Failed(failure)) if failure.pushback.is_hopeless => step.note(Ending::Failed),
+            Ok(Sent::Failed(failure))
+                if failure.reply.status() == StatusCode::TOO_MANY_REQUESTS =>
+            {
+                let Seller { name, accounts, .. } = self.payer.seller;
+                if let Some(wait) = failure.pushback.wait {
+                    let wait = wait.min(accounts.backoff.unwrap_or_default().longest_wait);
+                    step.hold_back(&format!("provider {name} has answered 429"), wait, false);
+                }
+            }
+            Err(refusal) if refusal.why == Why::Error(StatusCode::BAD_GATEWAY) => {
+                step.note(Ending::Failed)
+            }
+            _ => {}
+        }
+        outcome.map_err(|refusal| step.refuse(refusal))
     }
 
     fn judge_unknown(self, path: &str) -> Kind {

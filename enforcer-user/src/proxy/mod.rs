@@ -2,7 +2,7 @@
 //!
 //! `listeners` accepts, `greeting` finds out where a connection leads, `session` ends its TLS and
 //! serves its HTTP, and `exchange` reads one call to a provider, which `retry` sees through in one
-//! `attempt` or more. `relay` passes on a call to a tool or an allowed name. Keys, prompts and replies are never logged.
+//! `attempt` or more, as one `step` of its task. `relay` passes on a call to a tool or an allowed name. Keys, prompts and replies are never logged.
 
 mod attempt;
 mod authority;
@@ -15,6 +15,7 @@ mod greeting;
 mod hearing;
 mod listeners;
 mod opening;
+mod parking;
 mod payer;
 mod relay;
 mod retry;
@@ -23,12 +24,14 @@ mod scopes;
 mod session;
 mod signer;
 mod socket;
+mod step;
 mod stream;
 mod tab;
 mod teller;
 mod trust;
 mod turns;
 mod upstream;
+mod vet;
 mod view;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -40,7 +43,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result};
 use enforcer_common::account::{Cause, Counter};
-use enforcer_common::{AccountId, NetworkId};
+use enforcer_common::{AccountId, Nanos, NetworkId};
 use parking_lot::{Mutex, RwLock};
 use tokio::runtime::Runtime;
 use tokio::sync::{mpsc, watch};
@@ -56,9 +59,13 @@ use self::coalesce::Gatherings;
 use self::listeners::Listeners;
 use self::room::Room;
 use self::scopes::Scopes;
+use self::step::Roster;
 use self::stream::Calls;
 use crate::kernel::{Directory, Pins, Steering, host};
-use crate::quota::Exhausted;
+use crate::parked::Lot;
+use crate::policy::Name;
+use crate::quota::{Exhausted, Report};
+use crate::telemetry::Herald;
 
 /// How long a client may take over a handshake, a request's head, or the next piece of its body.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -82,12 +89,23 @@ pub(crate) struct Proxy {
     runtime: Option<Runtime>,
 }
 
+/// Where the proxy sends what is not its own to keep.
+#[derive(Clone)]
+pub(crate) struct Outlets {
+    pub(crate) daemon: mpsc::Sender<Application>,
+    pub(crate) herald: Herald,
+    pub(crate) lot: Arc<Lot>,
+}
+
 /// What every connection needs.
 struct Shared {
     teller: Arc<Teller>,
     scopes: Scopes,
     gatherings: Gatherings,
     exhausted: Mutex<Exhausted>,
+    roster: Roster,
+    herald: Herald,
+    lot: Arc<Lot>,
     steering: Steering,
     view: RwLock<Arc<View>>,
     room: Arc<Room>,
@@ -130,13 +148,16 @@ impl Proxy {
         directory: &Directory,
         view: View,
         listeners: Vec<OwnedFd>,
-        daemon: mpsc::Sender<Application>,
+        Outlets { daemon, herald, lot }: Outlets,
     ) -> Result<Self> {
         let shared = Arc::new(Shared {
             teller: Arc::clone(teller),
             scopes: Scopes::new(teller, directory, daemon),
             gatherings: Gatherings::default(),
             exhausted: Mutex::default(),
+            roster: Roster::default(),
+            herald,
+            lot,
             steering: Steering::open(pins)?,
             view: RwLock::new(Arc::new(view)),
             room: Arc::new(Room::for_all()),
@@ -235,6 +256,20 @@ impl Proxy {
         if let Some(terms) = self.shared.view().agents.get(&agent) {
             terms.tenancy.ended.notify_waiters();
         }
+    }
+
+    pub(crate) fn tend_tasks(&self, is_known: impl Fn(&Name) -> bool, now: Nanos) {
+        self.shared.roster.tasks.lock().tend(is_known, now);
+    }
+
+    pub(crate) fn resume_tasks_of(&self, agent: &Name) {
+        self.shared.roster.tasks.lock().resume(agent);
+    }
+
+    pub(crate) fn report_on_tasks(&self, now: Nanos) -> BTreeMap<Name, Report> {
+        let view = self.shared.view();
+        let rules: BTreeMap<_, _> = view.agents.values().map(|it| (&it.name, &*it.rules)).collect();
+        self.shared.roster.tasks.lock().reports(|agent| rules.get(agent).copied(), now)
     }
 
     pub(crate) fn problems(&self) -> &[String] {

@@ -9,6 +9,7 @@ use http::StatusCode;
 
 use super::caller::Caller;
 use super::session::Session;
+use super::step::{Stake, Step};
 use super::tab::Tab;
 use super::teller::Admitted;
 use super::view::{Seller, Terms, View, tenant};
@@ -34,6 +35,7 @@ pub(super) struct Payer<'a> {
 pub(super) struct Want {
     pub(super) order: Order,
     pub(super) caller: Caller,
+    pub(super) step: Arc<Step>,
     pub(super) most_input: u64,
     pub(super) bytes: usize,
     pub(super) opens_a_connection: bool,
@@ -58,19 +60,25 @@ impl<'a> Payer<'a> {
 
     /// Waits for the call's turn, for up to the agent's `max-wait`.
     pub(super) async fn open(self, want: Want) -> Result<Tab, Refusal> {
-        let priced = self.price(want).await?;
-        self.tab(self.shared.teller.admit(priced.call).await, &priced)
+        let (step, mut priced) = (Arc::clone(&want.step), self.price(want).await?);
+        let asked = priced.call.bound.output_limit;
+        let stake = step.stake(&mut priced.call).await?;
+        let admitted = step.unless_stopped(self.shared.teller.admit(priced.call)).await?;
+        let mut tab = self.tab(admitted, stake, &priced)?;
+        tab.lowered_to =
+            tab.lowered_to.or(Some(priced.call.bound.output_limit).filter(|&it| it < asked));
+        Ok(tab)
     }
 
     /// For a call that the provider has begun by itself. It is charged even if it is refused.
     pub(super) async fn open_begun(self, want: Want) -> Result<Tab, Refusal> {
-        let priced = self.price(want).await?;
+        let (step, priced) = (Arc::clone(&want.step), self.price(want).await?);
         let call = Call { max_wait: Nanos::ZERO, route: None, ..priced.call };
         let admitted = self.shared.teller.admit(call).await;
         if admitted.is_err() {
-            self.tab(self.shared.teller.impose(call), &priced)?.set_off();
+            self.tab(self.shared.teller.impose(call), step.stake_nothing(), &priced)?.set_off();
         }
-        self.tab(admitted, &priced)
+        self.tab(admitted, step.stake_nothing(), &priced)
     }
 
     pub(super) async fn could_ride(self, want: Want) -> bool {
@@ -79,11 +87,15 @@ impl<'a> Payer<'a> {
 
     /// Puts a call on another's tab, if it need not wait. `is_paid` is about its connection.
     pub(super) async fn ride(self, tab: &mut Tab, want: Want, is_paid: &AtomicBool) -> bool {
-        let Ok(Priced { call, .. }) = self.price(want).await else { return false };
+        let step = Arc::clone(&want.step);
+        let Ok(Priced { mut call, .. }) = self.price(want).await else { return false };
+        let asked = call.bound.output_limit;
+        let stake = step.try_stake(&mut call).ok().filter(|_| call.bound.output_limit == asked);
+        let Some(stake) = stake else { return false };
         let connection = !is_paid.swap(true, Relaxed);
         let rider = self.shared.teller.board(Call { connection, ..call.riding() });
         is_paid.fetch_and(rider.is_some() || !connection, Relaxed);
-        rider.map(|rider| tab.take_along(rider)).is_some()
+        rider.map(|rider| tab.take_along(rider, stake)).is_some()
     }
 
     /// Counts bytes that are no part of a call's request.
@@ -147,7 +159,7 @@ impl<'a> Payer<'a> {
             model.and_then(|model| self.shared.scopes.find(&self.announced_for(account, model)?));
         let mut ids = [None, None, None, announced];
         for (id, scope) in ids.iter_mut().zip([
-            want.caller.user.clone(),
+            want.caller.user.as_ref().map(|(user, _)| user.clone()),
             of_key.transpose()?,
             of_model.transpose()?,
         ]) {
@@ -173,10 +185,15 @@ impl<'a> Payer<'a> {
             .map(|_| Route::new(self.seller.id, &want.caller.account, model))
     }
 
-    fn tab(self, admitted: Result<Admitted, Denial>, priced: &Priced) -> Result<Tab, Refusal> {
+    fn tab(
+        self,
+        admitted: Result<Admitted, Denial>,
+        stake: Stake,
+        priced: &Priced,
+    ) -> Result<Tab, Refusal> {
         let (name, records) = (&self.terms.name, &self.shared.teller.records);
         let admitted =
             admitted.map_err(|denial| denial::refusal(records, self.agent, name, denial))?;
-        Ok(Tab::new(admitted, priced.quote.clone(), priced.account.clone(), self))
+        Ok(Tab::new(admitted, stake, priced.quote.clone(), priced.account.clone(), self))
     }
 }

@@ -2,30 +2,40 @@
 //! Neither body is read, so both can stream.
 
 use std::io;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytes::Bytes;
 use enforcer_common::account::{Cause, Counter};
 use http::request::Parts;
 use http::{Method, Request, Response, StatusCode, Version, header};
 use http_body_util::{BodyExt as _, Either};
-use hyper::body::{Frame, Incoming};
+use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt as _, AsyncWrite, AsyncWriteExt as _};
 use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::{Instant, Sleep, sleep_until, timeout_at};
 
+use super::caller::{Caller, lineage_in};
 use super::denial;
 use super::exchange::{Reply, hosts_of, outdated, refuse, size_of_headers, strip, whole};
+use super::payer::Payer;
 use super::session::Session;
+use super::step::Step;
 use super::stream::InCall;
 use super::teller::Admitted;
-use super::upstream::{Outgoing, Sender};
+use super::upstream::{Outgoing, Sender, Streamed};
 use super::view::{Terms, View};
 use crate::policy::Api;
-use crate::provider::{self, Refusal, format_of};
+use crate::provider::{self, Order, Refusal, format_of};
 use crate::quota::Call;
+use crate::text::span;
+
+const NO_LIMIT: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
 pub(super) async fn answer(
     session: Arc<Session>,
@@ -48,18 +58,31 @@ pub(super) async fn answer(
                     "it has too many connections open",
                 )
             })?;
-        let toll = admit(&session, terms, &head).await?;
+        let toll = admit(&session, &view, &head).await?;
+        let limit = view.provider(session.provider).and_then(|tool| tool.timeout);
+        let deadline = Instant::now() + limit.unwrap_or(NO_LIMIT);
         let in_call = [in_call, session.shared.relaying.begin()];
-        let errand =
-            Errand { session: Arc::clone(&session), toll, sender: None, _in_call: in_call, _place };
-        errand.run(head, body).await.map_err(|error| {
-            let whom = session.name.as_deref().unwrap_or("an allowed address");
-            Refusal::error(
-                &terms.name,
-                StatusCode::BAD_GATEWAY,
-                session.upstream.explain(whom, &error),
-            )
-        })
+        let errand = Errand {
+            session: Arc::clone(&session),
+            toll,
+            deadline,
+            sender: None,
+            _in_call: in_call,
+            _place,
+        };
+        let whom = session.name.as_deref().unwrap_or("an allowed address");
+        let (status, why) = match timeout_at(deadline, errand.run(head, body)).await {
+            Ok(Ok(reply)) => return Ok(reply),
+            Ok(Err(error)) => (StatusCode::BAD_GATEWAY, session.upstream.explain(whom, &error)),
+            Err(_) => {
+                let limit = span(limit.unwrap_or_default());
+                (
+                    StatusCode::GATEWAY_TIMEOUT,
+                    format!("{whom} has not answered within its `timeout` of {limit}"),
+                )
+            }
+        };
+        Err(Refusal::error(&terms.name, status, why))
     };
     passing.await.unwrap_or_else(|refusal| refuse(&refusal, format_of(Api::OpenAi, ""), is_grpc))
 }
@@ -85,33 +108,50 @@ fn check_hosts(session: &Session, view: &View, terms: &Terms, head: &Parts) -> R
 /// Waits for the turn of a call to a tool. An allowed name has no limits.
 async fn admit(
     session: &Session,
-    terms: &Terms,
+    view: &View,
     head: &Parts,
-) -> Result<Option<Admitted>, Refusal> {
+) -> Result<Option<(Admitted, Arc<Step>)>, Refusal> {
     let (tool, teller) = (session.provider, &session.shared.teller);
-    let Some(&purse) = terms.purses.get(&tool) else {
+    let payer = Payer::of(session, view);
+    let Some((payer, &purse)) =
+        payer.and_then(|payer| Some((payer, payer.terms.purses.get(&tool)?)))
+    else {
         return Ok(None);
     };
+    let Terms { name, agent, .. } = payer.terms;
+    // The ids stay in the request, since a tool may be another agent.
+    let lineage =
+        lineage_in(head).map_err(|why| Refusal::error(name, StatusCode::BAD_REQUEST, why))?;
+    let (step, verdict) =
+        Step::begin(payer, &Caller { lineage, ..Caller::default() }, &Order::default(), None);
+    verdict?;
     let connection = !session.is_paid.swap(true, Relaxed);
     let call = Call {
         agent: purse,
         provider: tool,
-        priority: terms.agent.priority,
+        priority: agent.priority,
         connection,
         bytes: (head.uri.path().len() + size_of_headers(&head.headers)) as u64,
-        max_wait: terms.agent.max_wait.into(),
+        max_wait: agent.max_wait.into(),
         ..Call::default()
     };
-    teller.admit(call).await.map(Some).map_err(|denial| {
-        session.is_paid.fetch_and(!connection, Relaxed);
-        denial::refusal(&teller.records, purse, &terms.name, denial)
-    })
+    let admitted = step.unless_stopped(teller.admit(call)).await;
+    let admitted = admitted
+        .and_then(|it| it.map_err(|denial| denial::refusal(&teller.records, purse, name, denial)));
+    match admitted {
+        Ok(admitted) => Ok(Some((admitted, step))),
+        Err(refusal) => {
+            session.is_paid.fetch_and(!connection, Relaxed);
+            Err(step.refuse(refusal))
+        }
+    }
 }
 
 /// What a call holds until its reply has ended.
 struct Errand {
     session: Arc<Session>,
-    toll: Option<Admitted>,
+    toll: Option<(Admitted, Arc<Step>)>,
+    deadline: Instant,
     sender: Option<Sender>,
     _in_call: [InCall; 2],
     /// Each stream of a client's may need a connection of its own to the server.
@@ -130,7 +170,7 @@ impl Errand {
         let body = body
             .map_frame(move |frame| counted(frame, |size| carry(size, 0)))
             .map_err(io::Error::other)
-            .boxed();
+            .boxed_unsync();
         let request = Outgoing::from_parts(head, Either::Right(body));
         let (sender, mut reply) = self.session.upstream.send(request, drop).await?;
         let carry = self.carrier();
@@ -147,11 +187,13 @@ impl Errand {
         let (mut head, body) = reply.into_parts();
         strip(&mut head.headers);
         head.version = Version::default();
+        let sleep = Box::pin(sleep_until(self.deadline));
         let body = body.map_frame(move |frame| {
             let _until_the_end = &self;
             counted(frame, |size| carry(0, size))
         });
-        Ok(Response::from_parts(head, Either::Right(body.map_err(io::Error::other).boxed())))
+        let body = Timed { body: body.map_err(io::Error::other).boxed_unsync(), sleep };
+        Ok(Response::from_parts(head, Either::Right(body.boxed_unsync())))
     }
 
     /// A WebSocket is one call.
@@ -164,13 +206,14 @@ impl Errand {
         let inwards = pump(from_server, to_client, |size| carry(0, size));
         tokio::select! {
             () = self.session.tenancy.ended.notified(), if self.toll.is_some() => {}
+            () = sleep_until(self.deadline) => {}
             _ = async { tokio::try_join!(outwards, inwards) } => {}
         }
     }
 
     /// Charges a tool's call for bytes sent and received.
     fn carrier(&self) -> impl Fn(usize, usize) + Send + Sync + use<> {
-        let call = self.toll.as_ref().map(|toll| toll.hold().call);
+        let call = self.toll.as_ref().map(|(toll, _)| toll.hold().call);
         let teller = Arc::clone(&self.session.shared.teller);
         move |sent, received| call.iter().for_each(|call| teller.carry(call, sent, received))
     }
@@ -196,6 +239,35 @@ async fn pump(
         piece.clear();
     }
     to.shutdown().await
+}
+
+/// A body that fails when its time is up.
+struct Timed {
+    body: Streamed,
+    sleep: Pin<Box<Sleep>>,
+}
+
+impl Body for Timed {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        match self.sleep.as_mut().poll(cx) {
+            Poll::Ready(()) => Poll::Ready(Some(Err(io::ErrorKind::TimedOut.into()))),
+            Poll::Pending => Pin::new(&mut self.body).poll_frame(cx),
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
 }
 
 fn counted(frame: Frame<Bytes>, count: impl FnOnce(usize)) -> Frame<Bytes> {

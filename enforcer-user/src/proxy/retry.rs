@@ -6,12 +6,11 @@ use std::time::Duration;
 use http::{HeaderValue, StatusCode};
 
 use super::attempt::{Attempt, Draft, Failure, Sent};
-use super::exchange::Reply;
 use super::payer::Want;
 use super::stream::InCall;
-use super::{coalesce, patiently};
+use super::{coalesce, patiently, vet};
 use crate::kernel::host;
-use crate::provider::{Refusal, Request, SHOULD_RETRY};
+use crate::provider::{Kind, Refusal, Request, SHOULD_RETRY};
 use crate::quota;
 
 /// A retry may wait this long for its turn whatever `max-wait` is, since a release has jitter.
@@ -21,7 +20,7 @@ pub(super) async fn see_through(
     attempt: Attempt<'_>,
     draft: Draft,
     in_call: InCall,
-) -> Result<Reply, Refusal> {
+) -> Result<Sent, Refusal> {
     let mut course =
         Course { attempt, draft: draft.clone(), first: draft, retries: 0, has_fallen_back: false };
     let mut last = None;
@@ -31,6 +30,7 @@ pub(super) async fn see_through(
                 last = Some(failure)
             }
             Ok(sent) => break sent,
+            Err(refusal) if refusal.sequel.was_paid => return Err(refusal),
             // The provider's own answer says more than the refusal of a try that nobody asked for.
             Err(refusal) => break Sent::Failed(last.ok_or(refusal)?),
         }
@@ -53,8 +53,11 @@ impl Course<'_> {
             && payer.is_gated(&self.draft.want())
             && self.fall_back()
         {}
+        let Draft { step, request, .. } = &self.draft;
+        let is_vetted = request.order.kind == Kind::Generation && vet::is_needed(payer, step);
         if is_first
             && payer.terms.agent.coalesces
+            && !(is_vetted && self.draft.request.order.has_tools)
             && let Some(sent) =
                 Box::pin(coalesce::try_together(self.attempt, &self.draft, in_call)).await
         {
@@ -62,7 +65,14 @@ impl Course<'_> {
         }
         let least_patience = if is_first { Duration::ZERO } else { LEAST_PATIENCE };
         let tab = self.attempt.admit(Want { least_patience, ..self.draft.want() }).await?;
-        self.attempt.send(tab, self.draft.clone(), in_call.clone()).await
+        match self.attempt.send(tab, self.draft.clone(), in_call.clone()).await? {
+            Sent::Replying(reply) if is_vetted => {
+                Box::pin(vet::reply(self.attempt.session, step, request.format, reply))
+                    .await
+                    .map(Sent::Replying)
+            }
+            sent => Ok(sent),
+        }
     }
 
     /// Waits until the next try is due. Returns false if there is to be none.
@@ -97,17 +107,18 @@ impl Course<'_> {
             let body = request.for_model(&mut head, other.as_str())?;
             let request = Request::read(payer.seller.api, &head, &body).ok();
             // Read back as anything else, it could lead round in a circle that the policy does not show.
-            let request = request.filter(|it| it.order.model.as_deref() == Some(other.as_str()))?;
+            let mut request =
+                request.filter(|it| it.order.model.as_deref() == Some(other.as_str()))?;
+            request.is_overheard = self.draft.request.is_overheard;
             Some(Draft { head, body, request, ..self.draft.clone() })
         });
         self.has_fallen_back |= next.is_some();
         next.map(|next| self.draft = next).is_some()
     }
 
-    fn finish(self, sent: Sent) -> Reply {
+    fn finish(self, mut sent: Sent) -> Sent {
         let has_failed = matches!(sent, Sent::Failed(_));
-        let mut reply = sent.into_reply();
-        let headers = reply.headers_mut();
+        let headers = sent.headers_mut();
         if self.retries != 0 {
             headers.insert("x-enforcer-retries", self.retries.into());
         }
@@ -119,7 +130,7 @@ impl Course<'_> {
         if let Some(model) = model.and_then(|model| model.try_into().ok()) {
             headers.insert("x-enforcer-fallback", model);
         }
-        reply
+        sent
     }
 
     /// An SDK's retry has other headers, and all else the same.

@@ -61,6 +61,19 @@ pub(super) struct Session {
     pub(super) is_paid: AtomicBool,
 }
 
+impl Session {
+    /// The URL of its requests, up to their paths.
+    pub(super) fn origin(&self) -> String {
+        let (peer, is_tls) = (self.upstream.peer(), self.upstream.is_verified());
+        let host = match &self.name {
+            Some(name) if peer.port() == if is_tls { 443 } else { 80 } => name.clone(),
+            Some(name) => format!("{name}:{}", peer.port()),
+            None => peer.to_string(),
+        };
+        format!("{}://{host}", if is_tls { "https" } else { "http" })
+    }
+}
+
 pub(super) async fn serve(client: Rewound<TcpStream>, start: Start) {
     let Start { agent, provider, is_tls, is_by_name, name, way, server } = start;
     let shared = Arc::clone(&way.shared);

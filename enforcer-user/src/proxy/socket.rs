@@ -1,14 +1,14 @@
 //! A WebSocket to a provider. Each reply on it is a call, with a hold of its own.
 
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use futures_util::stream::{SplitSink, SplitStream};
 use futures_util::{SinkExt as _, StreamExt as _};
-use http::header;
 use http::request::Parts;
+use http::{StatusCode, header};
 use hyper::upgrade::{OnUpgrade, Upgraded};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
@@ -17,15 +17,19 @@ use tokio_tungstenite::tungstenite::Message;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 use tokio_tungstenite::tungstenite::protocol::{CloseFrame, Role, WebSocketConfig};
 
+use super::attempt::{Attempt, Draft, Sent};
 use super::caller::Caller;
+use super::exchange::whole;
 use super::payer::{Payer, Want};
 use super::session::Session;
+use super::step::Step;
 use super::stream::InCall;
 use super::tab::Tab;
 use super::turns::Turns;
+use super::vet;
 use super::view::View;
 use crate::kernel::host;
-use crate::provider::{Format, Object, Order, Protocol, Refusal};
+use crate::provider::{Format, Object, Order, Protocol, Refusal, transcript_of};
 
 /// Twice the 15 MiB that OpenAI takes in one message of audio.
 const LARGEST_MESSAGE: usize = 32 << 20;
@@ -64,7 +68,26 @@ impl Upgrade {
         })
     }
 
-    pub(super) async fn relay(self, session: Arc<Session>, server: OnUpgrade, _in_call: InCall) {
+    pub(super) async fn open(
+        self,
+        attempt: Attempt<'_>,
+        draft: Draft,
+        in_call: InCall,
+    ) -> Result<Sent, Refusal> {
+        let mut tab = attempt.admit(draft.want()).await?;
+        let (request, sender, mut reply) = attempt.post(&mut tab, draft).await?;
+        if reply.status() != StatusCode::SWITCHING_PROTOCOLS {
+            return attempt.receive(tab, &request, sender, reply, in_call).await;
+        }
+        tokio::spawn(self.relay(
+            Arc::clone(attempt.session),
+            hyper::upgrade::on(&mut reply),
+            in_call,
+        ));
+        Ok(Sent::Replying(reply.map(|_| whole(String::new()))))
+    }
+
+    async fn relay(self, session: Arc<Session>, server: OnUpgrade, _in_call: InCall) {
         let Ok((client, server)) = tokio::try_join!(self.client, server) else {
             return;
         };
@@ -82,6 +105,7 @@ impl Upgrade {
             caller: self.caller,
             to_client: to_client.into(),
             turns: turns.into(),
+            latest: Mutex::default(),
         };
         tokio::select! {
             biased;
@@ -98,6 +122,8 @@ struct Relay<'a> {
     caller: Caller,
     to_client: tokio::sync::Mutex<SplitSink<Socket, Message>>,
     turns: Mutex<Turns<Tab>>,
+    /// The step of the last reply that was admitted, while that is under way.
+    latest: Mutex<Weak<Step>>,
 }
 
 impl Relay<'_> {
@@ -147,17 +173,21 @@ impl Relay<'_> {
     async fn admit(&self, message: Message) -> Result<Result<Message, Refusal>> {
         let (view, text) = (self.session.shared.view(), message.clone().into_data());
         let payer = self.payer(&view)?;
-        let order = Object::parse(&text).and_then(|object| self.format.socket_order(&object));
+        let object = Object::parse(&text);
+        let order = object.as_ref().and_then(|object| self.format.socket_order(object));
         let Some((order, was_asked_for)) = self.turns.lock().needs(order, host::boot_time()) else {
             payer.carry(text.len(), 0);
             return Ok(Ok(message));
         };
-        let want = self.want(order.clone(), text.len());
-        let mut tab = match payer.open(want).await {
+        let transcript = object.as_ref().and_then(transcript_of);
+        let (step, verdict) = Step::begin(payer, &self.caller, &order, transcript.as_ref());
+        let want = self.want(order.clone(), &step, text.len());
+        let mut tab = match async { verdict.map(|()| payer.open(want))?.await }.await {
             Ok(tab) => tab,
-            Err(refusal) => return Ok(Err(refusal)),
+            Err(refusal) => return Ok(Err(step.refuse(refusal))),
         };
-        let lowered = tab.lowered_to().and_then(|limit| order.with_limit(&text, limit));
+        *self.latest.lock() = Arc::downgrade(&step);
+        let lowered = tab.lowered_to.and_then(|limit| order.with_limit(&text, limit));
         let message = lowered.map(TryInto::try_into).transpose()?.map_or(message, Message::Text);
         tab.set_off();
         self.turns.lock().begin(tab, was_asked_for, host::boot_time());
@@ -171,31 +201,37 @@ impl Relay<'_> {
         let uncovered =
             self.turns.lock().hear(self.format, &Object::parse(&text).unwrap_or_default());
         if let Some(order) = uncovered {
-            match payer.open_begun(self.want(order, 0)).await {
-                Ok(mut tab) => {
-                    tab.set_off();
-                    self.turns.lock().begin(tab, true, host::boot_time());
-                }
-                Err(refusal) => {
-                    self.tell(&refusal).await?;
-                    let close = CloseFrame {
-                        code: CloseCode::Policy,
-                        reason: "enforcer: over a limit".into(),
-                    };
-                    self.to_client.lock().await.send(Message::Close(Some(close))).await?;
-                    bail!("over a limit");
-                }
+            let (step, verdict) = Step::begin(payer, &self.caller, &order, None);
+            *self.latest.lock() = Arc::downgrade(&step);
+            let opened = payer.open_begun(self.want(order, &step, 0)).await.map(|mut tab| {
+                tab.set_off();
+                self.turns.lock().begin(tab, true, host::boot_time());
+            });
+            if let Err(refusal) = opened.and(verdict) {
+                return self.close_with(&step.refuse(refusal)).await;
             }
+        }
+        let (calls, step) = (self.turns.lock().take_calls(), self.latest.lock().upgrade());
+        if let Err(refusal) = vet::admit(payer, step.as_deref(), &calls).await {
+            return self.close_with(&step.iter().fold(refusal, |it, step| step.refuse(it))).await;
         }
         self.turns.lock().settle();
         Ok(())
     }
 
-    fn want(&self, order: Order, bytes: usize) -> Want {
+    async fn close_with(&self, refusal: &Refusal) -> Result<()> {
+        self.tell(refusal).await?;
+        let close = CloseFrame { code: CloseCode::Policy, reason: "enforcer: over a limit".into() };
+        self.to_client.lock().await.send(Message::Close(Some(close))).await?;
+        bail!("over a limit")
+    }
+
+    fn want(&self, order: Order, step: &Arc<Step>, bytes: usize) -> Want {
         let (caller, most_input) = (self.caller.clone(), bytes as u64);
         Want {
             order,
             caller,
+            step: Arc::clone(step),
             most_input,
             bytes,
             opens_a_connection: false,

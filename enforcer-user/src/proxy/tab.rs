@@ -6,17 +6,21 @@ use http::StatusCode;
 
 use super::Shared;
 use super::payer::Payer;
+use super::step::Stake;
 use super::teller::Admitted;
 use super::turns::Open;
 use crate::policy::Name;
 use crate::provider::{Kind, Quote, Statement};
-use crate::quota::{Amount, Bill, Hold};
+use crate::quota::{Amount, Bill, Ending, Hold};
 
 /// Dropped before [`Self::set_off`] it costs nothing, and after that all that was held.
 pub(super) struct Tab {
     admitted: Admitted,
+    stake: Stake,
+    /// The output limit that the request has to be given.
+    pub(super) lowered_to: Option<u64>,
     /// Calls that are sent as part of this one, and pay their parts of it.
-    riders: Vec<Admitted>,
+    riders: Vec<(Admitted, Stake)>,
     /// If each has brought work of its own: how much, this call's first.
     weights: Option<Vec<u64>>,
     quote: Quote,
@@ -27,17 +31,30 @@ pub(super) struct Tab {
 }
 
 impl Tab {
-    pub(super) fn new(admitted: Admitted, quote: Quote, account: String, payer: Payer) -> Self {
+    pub(super) fn new(
+        admitted: Admitted,
+        stake: Stake,
+        quote: Quote,
+        account: String,
+        payer: Payer,
+    ) -> Self {
         let (shared, agent) = (Arc::clone(payer.shared), payer.terms.name.clone());
-        Self { admitted, riders: Vec::new(), weights: None, quote, account, shared, agent }
+        let lowered_to = admitted.hold().lowered_to;
+        Self {
+            admitted,
+            stake,
+            lowered_to,
+            riders: Vec::new(),
+            weights: None,
+            quote,
+            account,
+            shared,
+            agent,
+        }
     }
 
     pub(super) fn hold(&self) -> &Hold {
         self.admitted.hold()
-    }
-
-    pub(super) fn lowered_to(&self) -> Option<u64> {
-        self.hold().lowered_to
     }
 
     pub(super) fn model(&self) -> Option<&str> {
@@ -49,8 +66,8 @@ impl Tab {
         self.model().unwrap_or_default().chars().take(80).collect()
     }
 
-    pub(super) fn take_along(&mut self, rider: Admitted) {
-        self.riders.push(rider);
+    pub(super) fn take_along(&mut self, rider: Admitted, stake: Stake) {
+        self.riders.push((rider, stake));
     }
 
     pub(super) fn merge(&mut self, weights: Vec<u64>) {
@@ -61,13 +78,13 @@ impl Tab {
     pub(super) fn set_off(&mut self) {
         self.admitted.note_departure();
         if self.quote.order.kind != Kind::Free {
-            self.charge(Bill::estimated(self.held()));
+            self.charge(Bill::estimated(self.held()), Ending::Served(None));
         }
     }
 
     /// The provider is known not to have worked on the request.
     pub(super) fn call_back(&mut self) {
-        self.charge(Bill::default());
+        self.charge(Bill::default(), Ending::Unheard);
     }
 
     pub(super) fn close(mut self, status: StatusCode, statement: &Statement, received: usize) {
@@ -88,26 +105,31 @@ impl Tab {
                 self.shown_model()
             ));
         }
-        self.charge(bill);
+        let ending = match status {
+            StatusCode::TOO_MANY_REQUESTS => Ending::Unheard,
+            _ if status.as_u16() >= 400 || statement.has_failed() => Ending::Failed,
+            _ => Ending::Served(statement.output),
+        };
+        self.charge(bill, ending);
     }
 
     /// The most that the call can cost.
     fn held(&self) -> Amount {
         let adding = self.riders.iter().filter(|_| self.weights.is_some());
-        adding.fold(self.hold().amount, |sum, rider| {
+        adding.fold(self.hold().amount, |sum, (rider, _)| {
             sum.combine(rider.hold().amount, u64::saturating_add)
         })
     }
 
-    fn charge(&mut self, bill: Bill) {
-        if self.riders.is_empty() {
-            return self.admitted.bill = bill;
-        }
-        let weights = self.weights.clone().unwrap_or_else(|| vec![1; 1 + self.riders.len()]);
-        for (payer, part) in
-            [&mut self.admitted].into_iter().chain(&mut self.riders).zip(bill.split(&weights))
+    fn charge(&mut self, bill: Bill, ending: Ending) {
+        let weights = || self.weights.clone().unwrap_or_else(|| vec![1; 1 + self.riders.len()]);
+        let parts = if self.riders.is_empty() { vec![bill] } else { bill.split(&weights()) };
+        let riders = self.riders.iter_mut().map(|(rider, stake)| (rider, stake));
+        for ((payer, stake), part) in
+            [(&mut self.admitted, &mut self.stake)].into_iter().chain(riders).zip(parts)
         {
-            payer.bill = part;
+            (payer.bill, stake.bill) = (part, part);
+            stake.step.note(ending);
         }
     }
 }

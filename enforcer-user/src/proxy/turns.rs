@@ -38,7 +38,7 @@ impl<T: Open> Turns<T> {
             asked: Vec::new(),
             standing: None,
             running: 0,
-            statement: Statement::default(),
+            statement: Statement::listening(),
         }
     }
 
@@ -73,10 +73,14 @@ impl<T: Open> Turns<T> {
 
     /// Reads a server's message. Returns the hold that it needs, if it shows a reply that has none.
     pub(super) fn hear(&mut self, format: &dyn Format, message: &Object) -> Option<Order> {
-        format.read(message, &mut self.statement);
+        self.statement.hear(format, message);
         self.statement.close();
         self.running += std::mem::take(&mut self.statement.starts);
         (self.statement.has_begun() && self.is_uncovered()).then(|| self.any_reply())
+    }
+
+    pub(super) fn take_calls(&mut self) -> Vec<String> {
+        self.statement.take_calls()
     }
 
     /// Call it after each message of the server's.
@@ -91,7 +95,8 @@ impl<T: Open> Turns<T> {
             }
         }
         if self.statement.is_final() || self.statement.end != End::Open {
-            let statement = std::mem::take(&mut self.statement);
+            let mut statement = std::mem::replace(&mut self.statement, Statement::listening());
+            statement.sum_up();
             self.running = self.running.saturating_sub(1);
             let tab = self
                 .smallest()

@@ -12,7 +12,7 @@ use anyhow::{Context as _, Result, ensure};
 use bytes::{Bytes, BytesMut};
 use http::header::HOST;
 use http::{Request, Response, Uri, Version};
-use http_body_util::combinators::BoxBody;
+use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 use hyper::client::conn::{TrySendError, http1, http2};
@@ -38,7 +38,7 @@ const STREAM_WINDOW: u32 = 512 * 1024;
 const CONNECTION_WINDOW: u32 = 64 << 20;
 
 /// A body that is passed on as it comes.
-pub(super) type Streamed = BoxBody<Bytes, io::Error>;
+pub(super) type Streamed = UnsyncBoxBody<Bytes, io::Error>;
 type Payload = Either<Full<Bytes>, Streamed>;
 pub(super) type Outgoing = Request<Payload>;
 

@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
+use std::time::Duration;
+
 use anyhow::{Context as _, Result, ensure};
 use enforcer_common::AccountId;
 use genai_prices::Calculator;
@@ -15,8 +17,10 @@ use tokio::sync::{Notify, Semaphore};
 use super::authority::{Authority, system_roots};
 use super::room::{MOST_CONNECTIONS, Room};
 use crate::kernel::Directory;
+use crate::policy::Caps;
 use crate::policy::{Accounts, Agent, Api, Kind, Name, NameTable, Policy, Scope, Users};
 use crate::provider::PriceList;
+use crate::quota::{Rules, Tenant};
 
 /// What the files that a policy names hold.
 #[derive(Default)]
@@ -85,6 +89,8 @@ pub(crate) struct View {
     /// With the tools, in the order that `names` goes by.
     providers: Vec<Seller>,
     names: NameTable,
+    /// The names by which models call tools, the longest first.
+    functions: Vec<(Name, AccountId)>,
     /// Towards providers, without and with HTTP/2.
     tls: [Arc<ClientConfig>; 2],
 }
@@ -94,6 +100,7 @@ pub(super) struct Terms {
     pub(super) agent: Agent,
     /// Its team, its namespace, the org and its user.
     pub(super) above: [AccountId; 4],
+    pub(super) rules: Arc<Rules>,
     /// What it pays each tool from.
     pub(super) purses: HashMap<AccountId, AccountId>,
     pub(super) tenancy: Arc<Tenancy>,
@@ -106,6 +113,7 @@ pub(super) struct Tenancy {
     /// Taken for a handshake's arithmetic and to decode a heavy request. So one agent's flood of either
     /// waits in a line of its own, and takes one thread and one request's memory.
     pub(super) turn: Semaphore,
+    pub(super) parking: Arc<Semaphore>,
     pub(super) ended: Notify,
 }
 
@@ -115,7 +123,13 @@ impl Tenancy {
     fn of(agent: &Name, shares: &mut Shares) -> Arc<Self> {
         let fresh = || (Room::for_an_agent().into(), Semaphore::new(*MOST_CONNECTIONS).into());
         let (room, connections) = shares.entry(tenant(agent)).or_insert_with(fresh).clone();
-        Arc::new(Self { room, connections, turn: Semaphore::new(1), ended: Notify::new() })
+        Arc::new(Self {
+            room,
+            connections,
+            turn: Semaphore::new(1),
+            parking: Semaphore::new(1).into(),
+            ended: Notify::new(),
+        })
     }
 }
 
@@ -134,6 +148,7 @@ pub(super) struct Seller {
     pub(super) ask_for_usage: bool,
     pub(super) free_paths: Vec<String>,
     pub(super) accounts: Accounts,
+    pub(super) timeout: Option<Duration>,
 }
 
 impl View {
@@ -148,7 +163,25 @@ impl View {
         let mut shares = Shares::new();
         let terms = |(name, agent): (&Name, &Agent)| {
             let purse = |tool| (id(Scope::new(Kind::Tool, tool)), id(Scope::purse(name, tool)));
+            let own = Rules {
+                agent: name.clone(),
+                circle: agent
+                    .team
+                    .as_ref()
+                    .map_or_else(|| Scope::agent(name), |it| Scope::new(Kind::Team, it)),
+                tenant: Tenant(
+                    directory.find(&tenant(name)).unwrap_or_else(|| id(Scope::agent(name))),
+                ),
+                tripwires: agent.tripwires,
+                caps: Caps::default(),
+                crowds: Vec::new(),
+            };
+            let rules = policy
+                .caps_on(name, agent)
+                .iter()
+                .fold(own, |it, (scope, caps)| it.under(scope, caps));
             let terms = Terms {
+                rules: rules.into(),
                 purses: policy.tools.keys().map(purse).collect(),
                 name: name.clone(),
                 agent: agent.clone(),
@@ -167,6 +200,15 @@ impl View {
             ask_for_usage: provider.ask_for_usage.unwrap_or(true),
             free_paths: provider.free_paths.clone(),
             accounts: provider.accounts.clone(),
+            timeout: provider.timeout,
+        });
+        let tools =
+            policy.tools.iter().map(|(name, tool)| (id(Scope::new(Kind::Tool, name)), tool));
+        let mut functions = Vec::from_iter(
+            tools.flat_map(|(id, tool)| tool.functions.iter().map(move |it| (it.clone(), id))),
+        );
+        functions.sort_by_key(|(name, _)| {
+            (std::cmp::Reverse(name.as_str().trim_end_matches('*').len()), name.as_str().len())
         });
         let (tls, prices) = files.made_for(policy)?;
         Ok(Self {
@@ -174,6 +216,7 @@ impl View {
             providers: providers.collect(),
             users: policy.users.clone(),
             names: policy.names.clone(),
+            functions,
             prices,
             authority,
             tls,
@@ -204,6 +247,17 @@ impl View {
 
     pub(super) fn provider_named(&self, host: &str) -> Option<AccountId> {
         Some(self.providers.get(self.names.provider_of(host)?)?.id)
+    }
+
+    pub(super) fn has_functions(&self) -> bool {
+        !self.functions.is_empty()
+    }
+
+    pub(super) fn tool_called(&self, function: &str) -> Option<AccountId> {
+        let fits = |written: &str| {
+            written.strip_suffix('*').map_or(written == function, |it| function.starts_with(it))
+        };
+        self.functions.iter().find(|(written, _)| fits(written.as_str())).map(|&(_, tool)| tool)
     }
 
     /// Whether calls to it are metered in a provider's format, and not just relayed.

@@ -15,6 +15,7 @@ mod shares;
 #[cfg(test)]
 mod simulation;
 mod tally;
+mod tasks;
 #[cfg(test)]
 mod tests;
 mod usage;
@@ -29,4 +30,8 @@ pub(crate) use queue::Ticket;
 pub(crate) use retry::{Exhausted, Failure};
 pub(crate) use setting::configure;
 pub(crate) use shares::Claimant;
+pub(crate) use tasks::{
+    Alarm, Digest, Ending, Halt, Hindrance, Lineage, Output, Report, Rules, Sketch, Sketcher,
+    Tasks, Tenant, Transcript, Velocity, Visit, Visitor,
+};
 pub(crate) use usage::Usage;

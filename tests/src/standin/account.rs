@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use super::Reply;
+use super::{Line, Reply};
 
 /// A call, whether or not it was served.
 #[derive(Clone, Debug)]
@@ -15,6 +15,8 @@ pub struct Arrival {
     pub agent: String,
     pub model: String,
     pub status: u16,
+    /// What it was told to wait, by the account's own limit.
+    pub retry_after: Option<Duration>,
 }
 
 #[derive(Default)]
@@ -25,6 +27,8 @@ pub struct Account {
     pub announces: Option<usize>,
     /// Answers to the next calls, whatever the limit says.
     pub next: VecDeque<Reply>,
+    /// What its model says, by how many calls it has served.
+    pub play: Option<fn(usize) -> Line>,
     pub arrivals: Vec<Arrival>,
 }
 
@@ -39,14 +43,22 @@ impl Account {
             let names = ["limit", "remaining"].map(|name| format!("x-ratelimit-{name}-requests"));
             reply.headers.extend(names.into_iter().zip([rate, left].map(|it| it.to_string())));
         }
+        let mut retry_after = None;
         if let Some(next) = self.next.pop_front() {
             reply = next;
         } else if let Some(oldest) = within.last().filter(|_| within.len() >= most) {
             let wait = (oldest.at + period - now).as_secs() + 1;
-            reply = Reply::too_many(&wait.to_string());
+            (reply, retry_after) =
+                (Reply::too_many(&wait.to_string()), Some(Duration::from_secs(wait)));
         }
         let status = reply.status.unwrap_or(200);
-        self.arrivals.push(Arrival { at: now, agent: agent.into(), model: model.into(), status });
+        self.arrivals.push(Arrival {
+            at: now,
+            agent: agent.into(),
+            model: model.into(),
+            status,
+            retry_after,
+        });
         reply
     }
 

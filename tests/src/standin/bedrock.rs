@@ -65,7 +65,7 @@ pub(super) fn answer(head: &Parts, body: &[u8], order: &Order) -> Result<Reply> 
     Ok(Reply { cached_tokens: cached, ..reply })
 }
 
-fn frames(
+pub(super) fn frames(
     order: &Order,
     events: impl Iterator<Item = (&'static str, Value, u64)>,
 ) -> Result<Reply> {

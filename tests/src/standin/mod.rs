@@ -9,6 +9,7 @@ mod bedrock;
 mod gemini;
 mod openai;
 mod order;
+mod play;
 mod reply;
 mod tls;
 mod upgrades;
@@ -33,6 +34,7 @@ use tokio_rustls::TlsAcceptor;
 
 pub use account::{Account, Arrival};
 pub use bedrock::SECRET_KEY;
+pub use play::Line;
 pub use reply::Reply;
 pub use tls::Issuer;
 
@@ -197,6 +199,10 @@ impl StandIn {
         if let Some(account) = self.0.lock().unwrap().accounts.get_mut(&key) {
             let agent =
                 head.headers.get("x-agent").and_then(|it| it.to_str().ok()).unwrap_or_default();
+            if let Some(play) = account.play {
+                let number = account.count(200);
+                reply = play(number).render(head.uri.path(), &Order::read(&body)?, number)?;
+            }
             let order: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
             reply = account.answer(agent, order["model"].as_str().unwrap_or_default(), reply);
         }

@@ -3,9 +3,9 @@
 use clap::{Arg, ArgAction, ArgMatches, Command, Error};
 use enforcer_common::{Meter, Period};
 
-use crate::policy::{Flags, LimitKey};
+use crate::policy::{Cap, Flags, LimitKey};
 
-const SETTINGS: [(&str, &str, &str); 19] = [
+const SETTINGS: [(&str, &str, &str); 20] = [
     (
         "model",
         "MODEL",
@@ -23,8 +23,8 @@ const SETTINGS: [(&str, &str, &str); 19] = [
     ),
     (
         "breakers",
-        "on|off",
-        "Whether an agent that keeps hammering a refusal is cut off for a while [default: on]",
+        "BREAKERS",
+        "Cut off hammering and runaway tasks: on, off, or such as '{repeated-call: trip}' [default: on]",
     ),
     ("team", "TEAM", "A team of the running daemon's policy, whose limits then apply too"),
     (
@@ -70,6 +70,7 @@ const SETTINGS: [(&str, &str, &str); 19] = [
         "on|off",
         "Metered: send identical calls, and embeddings, within 100 ms as one [default: off]",
     ),
+    ("parked", "on|off", "Metered: store refused requests for `enforcer parked` [default: off]"),
     (
         "on-daemon-down",
         "refuse|kernel",
@@ -104,7 +105,8 @@ const HEADING: &str = "Limits (any --{connections,requests,bytes,tokens,usd}-per
 pub(super) struct AgentFlags(pub(super) Flags);
 
 fn keys() -> impl Iterator<Item = String> {
-    let settings = SETTINGS.into_iter().map(|(key, ..)| key).chain([DRY_RUN]);
+    let settings =
+        SETTINGS.into_iter().map(|(key, ..)| key).chain([DRY_RUN]).chain(Cap::ALL.map(Cap::key));
     settings.map(String::from).chain(LimitKey::all().map(|key| key.to_string()))
 }
 
@@ -112,6 +114,18 @@ fn flag(key: String) -> Arg {
     let action = if LISTS.contains(&key.as_str()) { ArgAction::Append } else { ArgAction::Set };
     let arg = Arg::new(&key).long(&key).action(action);
     arg.value_parser(move |value: &str| Flags::check(&key, value).map(|()| value.to_owned()))
+}
+
+fn help_on(cap: Cap) -> &'static str {
+    match cap {
+        Cap::Steps => "Replies from a model in one task",
+        Cap::ToolCalls => "Tool calls in those replies",
+        Cap::Tokens => "Tokens in one task",
+        Cap::Usd => "Dollars in one task",
+        Cap::FanOut => "Sub-agents of one parent, by X-Lineage",
+        Cap::Depth => "Levels of sub-agents",
+        Cap::Concurrent => "Tasks that are active at once",
+    }
 }
 
 impl clap::Args for AgentFlags {
@@ -127,11 +141,18 @@ impl clap::Args for AgentFlags {
         });
         let settings =
             SETTINGS.map(|(key, value, help)| flag(key.into()).value_name(value).help(help));
+        let caps = Cap::ALL.map(|cap| {
+            flag(cap.to_string())
+                .value_name("MOST")
+                .help(help_on(cap))
+                .help_heading("Tasks (metered)")
+        });
         let dry_run = flag(DRY_RUN.into()).num_args(0).default_missing_value("true");
         command
             .args(settings)
             .arg(dry_run.help("Count and report, but refuse nothing"))
             .args(limits)
+            .args(caps)
     }
 
     fn augment_args_for_update(command: Command) -> Command {

@@ -176,6 +176,10 @@ impl Daemon {
                         self.check_file(host::now());
                         self.waiting.push(call);
                     }
+                    Request::Events => {
+                        self.engine.valet.say_it_again();
+                        self.server.stream(call, self.engine.metering.outlets.herald.listen());
+                    }
                     _ => self.answer(call),
                 },
                 _ = hangup.recv() => self.reload(host::now()),
@@ -202,6 +206,7 @@ impl Daemon {
         if now.boot >= self.fold_at {
             self.fold_at = now.boot + FOLD;
             self.engine.fold(now);
+            self.engine.tend_tasks(now);
         }
         let is_idle =
             self.leave_at.is_some() && self.engine.runs.is_empty() && self.waiting.is_empty();
@@ -262,7 +267,7 @@ impl Daemon {
             }
             Request::Outlook { agent } => {
                 self.look_afresh(now);
-                to_value(self.engine.outlook(agent.as_ref())?)?
+                to_value(self.engine.outlook(agent.as_ref(), now)?)?
             }
             &Request::Pause { ref agent, paused, isolate } => {
                 // Who shares which interface has to be known before any is cut off.
@@ -273,6 +278,8 @@ impl Daemon {
                 let stored = books.set_paused(agent, Pause::asked_for(paused, isolate));
                 let stats = books.stats(Some(agent), now)?;
                 info!("agent {agent} is {}", if paused { "paused" } else { "resumed" });
+                let proxy = self.engine.metering.proxy.iter().filter(|_| !paused);
+                proxy.for_each(|proxy| proxy.resume_tasks_of(agent));
                 self.engine.observe(now);
                 self.engine.guard(now);
                 stored.and(Ok(to_value(stats)?))?
@@ -282,7 +289,10 @@ impl Daemon {
                 self.resolve_what_is_new(now);
                 to_value(warnings)?
             }
-            Request::Detach | Request::HandOver => bail!("the event loop has to stop for that"),
+            Request::Parked(errand) => self.engine.metering.outlets.lot.run(errand, now.wall)?,
+            Request::Detach | Request::HandOver | Request::Events => {
+                bail!("only the event loop can answer that")
+            }
             Request::Sweep => {
                 // A run may end within one tick, and its refusals belong in the log all the same.
                 self.engine.observe(now);

@@ -32,6 +32,7 @@ impl Limits {
                 _ => read_portion(text).map(Condition::Spent),
             })?;
             let limits = Self::read(&entry, default, schedules)?;
+            limits.caps.refuse(&entry, "a task's caps do not change while it runs")?;
             let only_rates = limits.concurrency != Some(None)
                 && limits.quotas.iter().all(|(key, quota)| key.is_rate() && quota.is_some());
             if !limits.conditional.is_empty() {

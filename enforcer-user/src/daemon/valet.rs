@@ -1,0 +1,81 @@
+//! Looks after parked work: deletes what is too old, and says when the rest can go on.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use enforcer_common::Nanos;
+use tracing::warn;
+
+use crate::books::{Accounts, Block, Reason};
+use crate::parked::Waiting;
+use crate::policy::{Name, Scope};
+use crate::proxy::Outlets;
+use crate::quota::Now;
+use crate::telemetry::Event;
+use crate::text::count;
+
+const EXPIRY: Nanos = Nanos::from_secs(5);
+
+#[derive(Default)]
+pub(super) struct Valet {
+    /// For each agent whose quota is known to be available: `Waiting::since` when that was said.
+    announced: BTreeMap<Name, i64>,
+    expire_at: Nanos,
+    /// It is no reason to call the node unready, so it is only a warning.
+    pub(super) trouble: Option<String>,
+}
+
+impl Valet {
+    /// A new listener hears of what is available already.
+    pub(super) fn say_it_again(&mut self) {
+        self.announced.clear();
+    }
+
+    pub(super) fn tend(&mut self, outlets: &Outlets, accounts: &Accounts, now: Now) {
+        if now.boot >= self.expire_at {
+            self.expire_at = now.boot + EXPIRY;
+            match outlets.lot.expire(now.wall) {
+                Ok(0) => self.trouble = None,
+                Ok(expired) => {
+                    warn!("the `ttl` has run out for {}", count(expired as u64, "parked request"))
+                }
+                Err(error) => self.note(&error),
+            }
+        }
+        if outlets.herald.listeners() != 0
+            && let Err(error) = self.announce(outlets, accounts, now)
+        {
+            self.note(&error);
+        }
+    }
+
+    fn announce(&mut self, outlets: &Outlets, accounts: &Accounts, now: Now) -> Result<()> {
+        let before = std::mem::take(&mut self.announced);
+        for Waiting { agent, ready, since } in outlets.lot.waiting(now.wall)? {
+            if let Some(id) = accounts.directory.find(&Scope::agent(&agent)) {
+                let account = accounts.records.account(id)?;
+                let blocks = Block::all(&accounts.records, &agent, account, now)?;
+                // A breaker that has cooled down waits for just such a call.
+                let stands = |it: &Block| {
+                    it.reason != Reason::Protocol
+                        && (it.reason != Reason::Breaker || it.lifts_at.is_some())
+                };
+                if account.is_enforced(now.boot) && blocks.iter().any(stands) {
+                    continue;
+                }
+            }
+            if before.get(&agent).is_none_or(|&said| said < since) {
+                outlets.herald.announce(Event::QuotaAvailable { agent: agent.clone(), ready });
+            }
+            self.announced.insert(agent, since);
+        }
+        Ok(())
+    }
+
+    fn note(&mut self, error: &anyhow::Error) {
+        let trouble = format!("parked work is not looked after: {error:#}");
+        if self.trouble.replace(trouble.clone()).as_ref() != Some(&trouble) {
+            warn!("{trouble}");
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! Parked work as an orchestrator sees it, and what it can ask.
+
+use anyhow::Result;
+use jiff::Timestamp;
+use rusqlite::Row;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::policy::Name;
+use crate::provider::Keepsake;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case", deny_unknown_fields)]
+pub(crate) enum Errand {
+    /// Answered with a list of items, the oldest first.
+    List(Filter),
+    /// Answered with the oldest item that is not claimed, or `null`.
+    Claim {
+        agent: Option<Name>,
+        task: Option<Name>,
+        #[serde(default)]
+        ready: bool,
+        #[serde(default = "usual_lease")]
+        lease_seconds: u64,
+    },
+    Ack {
+        id: i64,
+    },
+    Release {
+        id: i64,
+    },
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Filter {
+    pub(crate) agent: Option<Name>,
+    pub(crate) task: Option<Name>,
+    /// Only those whose refusal has run out.
+    #[serde(default)]
+    pub(crate) ready: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Item {
+    pub(crate) id: i64,
+    pub(crate) agent: Name,
+    pub(crate) task_id: Option<Name>,
+    pub(crate) lineage: Vec<Name>,
+    pub(crate) reason: Value,
+    pub(crate) size: u64,
+    pub(crate) parked_at: Timestamp,
+    pub(crate) expires_at: Timestamp,
+    pub(crate) ready_at: Option<Timestamp>,
+    pub(crate) claimed_until: Option<Timestamp>,
+    pub(crate) claims: u32,
+    pub(crate) refusals: u32,
+    /// Only a claim has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) request: Option<Keepsake>,
+}
+
+impl Item {
+    pub(super) fn read(row: &Row, now: Timestamp) -> Result<Self> {
+        let time = |column| Ok::<_, anyhow::Error>(Timestamp::from_millisecond(row.get(column)?)?);
+        let name = |text: String| Name::new(&text).map_err(anyhow::Error::msg);
+        Ok(Self {
+            id: row.get("id")?,
+            agent: name(row.get("agent")?)?,
+            task_id: row.get::<_, Option<String>>("task")?.map(name).transpose()?,
+            lineage: serde_json::from_str(&row.get::<_, String>("lineage")?)?,
+            reason: serde_json::from_str(&row.get::<_, String>("reason")?)?,
+            size: row.get::<_, u32>("size")?.into(),
+            parked_at: time("parked_at")?,
+            expires_at: time("expires_at")?,
+            ready_at: row
+                .get::<_, Option<i64>>("ready_at")?
+                .map(Timestamp::from_millisecond)
+                .transpose()?,
+            claimed_until: Some(time("claimed_until")?).filter(|&until| until > now),
+            claims: row.get("claims")?,
+            refusals: row.get("refusals")?,
+            request: None,
+        })
+    }
+}
+
+fn usual_lease() -> u64 {
+    300
+}

@@ -1,0 +1,216 @@
+//! Where a request stands in its conversation. The formats differ here only in the names of their keys.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::hash::{DefaultHasher, Hash, Hasher as _};
+
+use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde_json::value::RawValue;
+
+use super::json::Object;
+use crate::quota::{Sketcher, Transcript};
+
+pub(super) const SYSTEM: [&str; 4] =
+    ["system", "instructions", "systemInstruction", "system_instruction"];
+pub(super) const MESSAGES: [&str; 4] = ["messages", "contents", "input", "prompt"];
+const FOLLOWS: [&str; 2] = ["previous_response_id", "previous_interaction_id"];
+/// Agents move their cache marks along, and rewrite a message as a list of parts to hold one.
+const INCIDENTAL: [&str; 4] = ["role", "type", "cache_control", "cachePoint"];
+/// These differ between messages that say the same.
+const IDS: [&str; 5] = ["id", "call_id", "tool_call_id", "tool_use_id", "toolUseId"];
+/// An agent may have dropped or added a turn since its last request.
+const TURNS_LOOKED_BACK: usize = 3;
+const MOST_NEWS: usize = 64;
+const MOST_SKETCHED: usize = 64 * 1024;
+
+#[derive(PartialEq, Eq)]
+enum Role {
+    System,
+    Model,
+    Other,
+}
+
+type Pair<'a> = [Option<&'a RawValue>; 2];
+
+/// What is kept of a list of messages while it is read.
+#[derive(Default)]
+struct Pass<'a> {
+    system: DefaultHasher,
+    /// The rest of the opening. A system prompt can hold the time, so later turns go by this alone.
+    topic: DefaultHasher,
+    last: Pair<'a>,
+    /// What came before each of the model's last turns. `None` is the opening.
+    turns: VecDeque<Option<Pair<'a>>>,
+    news: Vec<&'a RawValue>,
+    is_in_a_turn: bool,
+    messages: u32,
+}
+
+/// `None` if it has no messages.
+pub(super) fn read(body: &Object) -> Option<Transcript> {
+    let (key, list) = MESSAGES.into_iter().find_map(|key| Some((key, body.raw(key)?)))?;
+    let mut pass = Pass::default();
+    SYSTEM
+        .into_iter()
+        .filter_map(|key| body.raw(key))
+        .for_each(|it| hash_into(&mut pass.system, it));
+    if list.get().starts_with('[') {
+        body.each_raw(key, |message| pass.take(message));
+    } else {
+        pass.take(list);
+    }
+
+    let opening = hash_of((pass.system.finish(), pass.topic.finish()));
+    let link = |pair: Pair| {
+        let mut hasher = pass.topic.clone();
+        pair.into_iter().flatten().for_each(|message| hash_into(&mut hasher, message));
+        hasher.finish()
+    };
+    let mut transcript = Transcript {
+        opening,
+        end: (!pass.turns.is_empty()).then(|| link(pass.last)),
+        earlier: pass.turns.iter().rev().map(|pair| pair.map_or(opening, link)).collect(),
+        messages: pass.messages,
+        news: sketch(&pass.news),
+    };
+    // With these the provider holds the history.
+    if let Some(id) = FOLLOWS.into_iter().find_map(|key| body.name(key)) {
+        transcript.opening = hash_of((&id, opening));
+        (transcript.end, transcript.earlier) = (Some(transcript.opening), vec![hash_of(&id)]);
+    } else if let Some(id) =
+        body.name("conversation").or_else(|| body.object("conversation").name("id"))
+    {
+        transcript.opening = hash_of(("conversation", &id));
+        let end = hash_of(&id);
+        (transcript.end, transcript.earlier) = (Some(end), vec![end]);
+    }
+    Some(transcript)
+}
+
+pub(super) fn hash_of(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+impl<'a> Pass<'a> {
+    fn take(&mut self, message: &'a RawValue) {
+        let (role, is_opening) = (role_of(message), self.turns.is_empty());
+        match role {
+            Role::Model if self.is_in_a_turn => {}
+            Role::Model => {
+                self.turns.push_back((!is_opening).then_some(self.last));
+                self.turns.drain(..self.turns.len().saturating_sub(TURNS_LOOKED_BACK));
+                self.news.clear();
+            }
+            Role::System if is_opening => hash_into(&mut self.system, message),
+            Role::Other if is_opening => hash_into(&mut self.topic, message),
+            Role::System | Role::Other => {}
+        }
+        if role == Role::Other && self.news.len() < MOST_NEWS {
+            self.news.push(message);
+        }
+        self.is_in_a_turn = role == Role::Model;
+        self.last = [self.last[1], Some(message)];
+        self.messages = self.messages.saturating_add(1);
+    }
+}
+
+/// The items of Responses and Interactions can have a type in place of a role.
+fn role_of(message: &RawValue) -> Role {
+    let message = Object::parse(message.get().as_bytes()).unwrap_or_default();
+    match message.name("role").or_else(|| message.name("type")).as_deref() {
+        Some("system" | "developer") => Role::System,
+        Some("assistant" | "model" | "model_output" | "reasoning" | "thought") => Role::Model,
+        Some(kind) if kind.ends_with("_call") => Role::Model,
+        _ => Role::Other,
+    }
+}
+
+fn hash_into(hasher: &mut DefaultHasher, message: &RawValue) {
+    let _ = Words { skips: &[], take: &mut |text| text.hash(hasher) }.deserialize(message);
+}
+
+fn sketch(messages: &[&RawValue]) -> crate::quota::Sketch {
+    let (mut sketcher, mut left) = (Sketcher::default(), MOST_SKETCHED);
+    let mut take = |text: &str| {
+        // A log has its news at its end.
+        let text = &text[text.ceil_char_boundary(text.len().saturating_sub(left))..];
+        left -= text.len();
+        sketcher.feed(text);
+        sketcher.end_word();
+    };
+    for &message in messages {
+        let _ = Words { skips: &IDS, take: &mut take }.deserialize(message);
+    }
+    sketcher.finish()
+}
+
+/// Visits each string and number in a value, and builds nothing.
+struct Words<'f> {
+    skips: &'static [&'static str],
+    take: &'f mut dyn FnMut(&str),
+}
+
+impl Words<'_> {
+    fn again(&mut self) -> Words<'_> {
+        Words { skips: self.skips, take: self.take }
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for Words<'_> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
+        deserializer.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Words<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("JSON")
+    }
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<(), E> {
+        (self.take)(text);
+        Ok(())
+    }
+
+    fn visit_bool<E: Error>(self, value: bool) -> Result<(), E> {
+        self.visit_str(&value.to_string())
+    }
+
+    fn visit_i64<E: Error>(self, value: i64) -> Result<(), E> {
+        self.visit_str(&value.to_string())
+    }
+
+    fn visit_u64<E: Error>(self, value: u64) -> Result<(), E> {
+        self.visit_str(&value.to_string())
+    }
+
+    fn visit_f64<E: Error>(self, value: f64) -> Result<(), E> {
+        self.visit_str(&value.to_string())
+    }
+
+    fn visit_unit<E: Error>(self) -> Result<(), E> {
+        Ok(())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<(), A::Error> {
+        while items.next_element_seed(self.again())?.is_some() {}
+        Ok(())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> Result<(), A::Error> {
+        while let Some(key) = entries.next_key::<String>()? {
+            if INCIDENTAL.iter().chain(self.skips).any(|skipped| *skipped == key) {
+                entries.next_value::<IgnoredAny>()?;
+            } else {
+                entries.next_value_seed(self.again())?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,116 @@
+//! Parks a request that is refused, and takes it back out if it is served after all.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result};
+use http::StatusCode;
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::attempt::{Attempt, Draft, Sent};
+use super::caller::{LINEAGE, TASK, USER};
+use crate::parked::{Lot, Work};
+use crate::policy::{Kind, Parking};
+use crate::provider::{Keepsake, Refusal, Why};
+use crate::telemetry::Event;
+
+/// When to try again where no wait is named. The agent's own limits are looked at besides.
+const SOON: Duration = Duration::from_secs(5);
+
+/// Returns once the request is on disk, so a refusal that says so can be relied on.
+pub(super) async fn review(
+    attempt: Attempt<'_>,
+    rule: Parking,
+    draft: Draft,
+    outcome: &mut Result<Sent, Refusal>,
+) {
+    let (shared, agent) = (attempt.payer.shared, &attempt.payer.terms.name);
+    let (reason, wait) = match outcome {
+        Ok(Sent::Replying(reply)) if reply.status().is_success() => {
+            if let Err(error) = on_disk(attempt, draft, |lot, work| lot.withdraw(work)).await {
+                shared
+                    .note(format!("agent {agent}: served requests may still be parked: {error:#}"));
+            }
+            return;
+        }
+        Ok(Sent::Failed(failure)) if failure.reply.status() == StatusCode::TOO_MANY_REQUESTS => {
+            let provider = &attempt.payer.seller.name;
+            let reason = json!({
+                "status": "provider_429", "quota_scope": "provider", "quota_name": provider,
+                "quota_limit": null, "message": format!("provider {provider} has answered 429"),
+            });
+            (reason, (!failure.pushback.is_hopeless).then(|| failure.pushback.wait.unwrap_or(SOON)))
+        }
+        Err(refusal) if !refusal.is_error() => reason_of(refusal),
+        _ => return,
+    };
+    let (now, task_id) = (Timestamp::now(), draft.step.task.clone());
+    let ready_at = wait.and_then(|wait| now.checked_add(wait).ok());
+    let stub = match on_disk(attempt, draft, move |lot, work| {
+        lot.park(work, &reason, ready_at, rule, now)
+    })
+    .await
+    {
+        Ok(Some(Some(stub))) => stub,
+        Ok(_) => return,
+        Err(error) => {
+            return shared
+                .note(format!("agent {agent}: refused requests are not parked: {error:#}"));
+        }
+    };
+    match outcome {
+        Ok(sent) => drop(sent.headers_mut().insert("x-enforcer-parked", stub.id.into())),
+        Err(refusal) => refusal.sequel.parked = Some((stub.id, stub.parked_at)),
+    }
+    if stub.is_new {
+        shared.herald.announce(Event::Parked { agent: agent.clone(), task_id, id: stub.id });
+    }
+}
+
+/// With the time after which the request is ready.
+fn reason_of(refusal: &Refusal) -> (Value, Option<Duration>) {
+    let mut reason = refusal.reason();
+    reason["message"] = json!(refusal.message);
+    // A raise or `resume` can lift these at any time, which the daemon sees in the agent's account.
+    let is_the_agents = matches!(refusal.why, Why::Budget | Why::Paused)
+        && !refusal.sequel.is_by_task
+        && refusal.scope.as_ref().is_some_and(|it| {
+            matches!(it.kind, Kind::Agent | Kind::Team | Kind::Namespace | Kind::Org)
+        });
+    (reason, if is_the_agents { Some(SOON) } else { refusal.retry_after().or(refusal.lifts_in) })
+}
+
+/// `None` for a request that cannot be kept.
+async fn on_disk<T: Send + 'static>(
+    Attempt { session, payer }: Attempt<'_>,
+    draft: Draft,
+    change: impl FnOnce(&Lot, &Work) -> Result<T> + Send + 'static,
+) -> Result<Option<T>> {
+    // One agent's flood of refusals waits in a line of its own.
+    let turn = Arc::clone(&session.tenancy.parking).acquire_owned().await?;
+    let (lot, origin, agent) =
+        (Arc::clone(&payer.shared.lot), session.origin(), payer.terms.name.clone());
+    let work = tokio::task::spawn_blocking(move || {
+        let _turn = turn;
+        let Draft { head, request, caller, step, .. } = &draft;
+        let Some(mut request) = Keepsake::of(request, head, &origin) else { return Ok(None) };
+        let lineage = caller.lineage.as_ref().map(|it| it.ids().to_vec()).unwrap_or_default();
+        let ids = Vec::from_iter(lineage.iter().map(|id| id.as_str()));
+        let own = [
+            (TASK, ids.last().map(|&id| id.into())),
+            (
+                LINEAGE,
+                ids.split_last()
+                    .map(|(_, ancestors)| ancestors.join(","))
+                    .filter(|it| !it.is_empty()),
+            ),
+            (USER, caller.user_id.clone()),
+        ];
+        request
+            .headers
+            .extend(own.into_iter().filter_map(|(name, value)| Some((name.into(), value?))));
+        change(&lot, &Work { agent, task: step.task.clone(), lineage, request }).map(Some)
+    });
+    work.await.context("the daemon is stopping")?
+}

@@ -1,0 +1,250 @@
+//! One request as a step of its task, from its arrival until its last try has ended.
+
+use std::hash::{DefaultHasher, Hash, Hasher as _};
+use std::sync::Arc;
+use std::time::Duration;
+
+use enforcer_common::account::Counter;
+use enforcer_common::{AccountId, Nanos};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tracing::warn;
+
+use super::Shared;
+use super::caller::Caller;
+use super::payer::Payer;
+use crate::kernel::host;
+use crate::policy::Name;
+use crate::provider::{Kind, Order, Refusal, Sequel, Why};
+use crate::quota::{
+    Alarm, Amount, Bill, Call, Ending, Halt, Hindrance, Rules, Tasks, Transcript, Visit, Visitor,
+};
+use crate::telemetry::Event;
+use crate::text::span;
+
+const LOOK_AGAIN: Duration = Duration::from_millis(50);
+
+/// The tasks of all agents, shared between their calls.
+#[derive(Default)]
+pub(super) struct Roster {
+    pub(super) tasks: Mutex<Tasks>,
+    /// Each wakes the waiting calls of some of the trees, when one of those is stopped.
+    bells: [Notify; 32],
+}
+
+pub(super) struct Step {
+    shared: Arc<Shared>,
+    agent: AccountId,
+    visit: Visit,
+    pub(super) task: Option<Name>,
+    /// Only a tree has one: like calls with no id may be several callers', and keep their places.
+    bell: Option<usize>,
+    ending: Mutex<Ending>,
+}
+
+/// What one try has set aside of its task's caps. It is replaced by `bill` when this is dropped.
+pub(super) struct Stake {
+    pub(super) step: Arc<Step>,
+    held: Amount,
+    pub(super) bill: Bill,
+}
+
+impl Step {
+    /// The step is needed even if it is refused, for what that means to its task.
+    pub(super) fn begin(
+        payer: Payer,
+        caller: &Caller,
+        order: &Order,
+        transcript: Option<&Transcript>,
+    ) -> (Arc<Self>, Result<(), Refusal>) {
+        let Payer { shared, terms, .. } = payer;
+        let of_user = caller.user.as_ref().filter(|(_, caps)| caps.iter().next().is_some());
+        let rules = of_user.map(|(user, caps)| Arc::new((*terms.rules).clone().under(user, caps)));
+        let visitor = Visitor {
+            rules: rules.as_ref().unwrap_or(&terms.rules),
+            lineage: caller.lineage.as_ref(),
+            transcript,
+            is_step: order.kind == Kind::Generation,
+            route: hash_of((payer.seller.id, &caller.account, &order.model, &caller.user_id)),
+        };
+        let mut tasks = shared.roster.tasks.lock();
+        let (visit, halt) = tasks.begin(visitor, host::boot_time());
+        let task = tasks.name_of(&visit);
+        drop(tasks);
+        let bell =
+            visitor.lineage.map(|it| hash_of(it.task()) as usize % shared.roster.bells.len());
+        let (shared, agent) = (Arc::clone(shared), payer.agent);
+        let step = Self { shared, agent, visit, task, bell, ending: Mutex::default() };
+        if halt.is_some() && !step.is_enforced() {
+            step.count(Counter::RequestsWouldRefuse);
+        }
+        let verdict = step.heed(halt);
+        (step.into(), verdict)
+    }
+
+    /// Sets the call's worst case aside, once other calls have left room for it. Its output limit is
+    /// lowered if the task cannot pay for more, and its wait shortened by the time that this took.
+    pub(super) async fn stake(self: &Arc<Self>, call: &mut Call) -> Result<Stake, Refusal> {
+        let deadline = host::boot_time() + call.max_wait;
+        loop {
+            match self.try_stake(call) {
+                Err(halt) if halt.is_brief && host::boot_time() < deadline => {}
+                staked => return staked.map_err(|halt| self.refusal(halt)),
+            }
+            tokio::time::sleep(LOOK_AGAIN).await;
+            call.max_wait = deadline - host::boot_time();
+        }
+    }
+
+    pub(super) fn try_stake(self: &Arc<Self>, call: &mut Call) -> Result<Stake, Halt> {
+        let mut tasks = self.shared.roster.tasks.lock();
+        if self.is_enforced() {
+            tasks.stop(&self.visit, host::boot_time()).map_or(Ok(()), Err)?;
+            call.bound.output_limit = tasks.room_for(&self.visit, &call.bound)?;
+        }
+        // As at a rate, tokens are taken by the likely input, and the rest as debt.
+        let usd = call.bound.with_limit(call.bound.output_limit).usd;
+        let held = Amount { input: call.likely_input, output: 0, usd };
+        tasks.hold(&self.visit, held);
+        Ok(Stake { step: Arc::clone(self), held, bill: Bill::default() })
+    }
+
+    /// For a call that is under way whatever its task says.
+    pub(super) fn stake_nothing(self: &Arc<Self>) -> Stake {
+        Stake { step: Arc::clone(self), held: Amount::default(), bill: Bill::default() }
+    }
+
+    /// Waits for `turn`, unless another call of the tree is refused or trips a breaker meanwhile.
+    pub(super) async fn unless_stopped<T>(
+        &self,
+        turn: impl Future<Output = T>,
+    ) -> Result<T, Refusal> {
+        let Some(bell) = self.bell else { return Ok(turn.await) };
+        let mut turn = std::pin::pin!(turn);
+        loop {
+            let rung = self.shared.roster.bells[bell].notified();
+            let halt = self.shared.roster.tasks.lock().stop(&self.visit, host::boot_time());
+            self.heed(halt)?;
+            tokio::select! {
+                biased;
+                () = rung => {}
+                outcome = &mut turn => return Ok(outcome),
+            }
+        }
+    }
+
+    pub(super) fn count_tool_call(&self) -> Result<(), Refusal> {
+        let halt = self.shared.roster.tasks.lock().count_tool_call(&self.visit);
+        self.heed(halt)
+    }
+
+    pub(super) fn rules(&self) -> &Rules {
+        self.visit.rules()
+    }
+
+    pub(super) fn note(&self, ending: Ending) {
+        *self.ending.lock() = ending;
+    }
+
+    /// Names the task in a refusal, and holds the task to its `Retry-After`.
+    pub(super) fn refuse(&self, mut refusal: Refusal) -> Refusal {
+        refusal.sequel.task.clone_from(&self.task);
+        if let Some(wait) = refusal.retry_after().filter(|_| !refusal.sequel.is_by_task) {
+            let cause = refusal.message.split("; it lifts").next().unwrap_or_default();
+            self.hold_back(cause, wait, refusal.sequel.was_paid);
+        }
+        refusal
+    }
+
+    pub(super) fn hold_back(&self, cause: &str, wait: Duration, was_paid: bool) {
+        let now = host::boot_time();
+        self.shared.roster.tasks.lock().refuse(&self.visit, cause, wait.into(), was_paid, now);
+        self.ring();
+    }
+
+    fn ring(&self) {
+        self.bell.into_iter().for_each(|bell| self.shared.roster.bells[bell].notify_waiters());
+    }
+
+    fn heed(&self, halt: Option<Halt>) -> Result<(), Refusal> {
+        halt.filter(|_| self.is_enforced()).map_or(Ok(()), |halt| Err(self.refusal(halt)))
+    }
+
+    /// It is no strike against the agent, whose other tasks go on.
+    fn refusal(&self, halt: Halt) -> Refusal {
+        self.count(Counter::RequestsRefused);
+        let lifts_in = (halt.lifts_in != Nanos::FOREVER).then(|| halt.lifts_in.into());
+        let end = lifts_in.map(|wait| format!("; it lifts in {}", span(wait))).unwrap_or_default();
+        Refusal {
+            why: match halt.kind {
+                Hindrance::Wait => Why::Rate,
+                Hindrance::Breaker => Why::Breaker,
+                Hindrance::Cap => Why::Budget,
+            },
+            message: format!("{}{end}", halt.message).into(),
+            lifts_in,
+            agent: self.rules().agent.clone(),
+            scope: halt.scope,
+            limit: Some(halt.limit.into()),
+            sequel: Sequel { task: Some(halt.task), is_by_task: true, ..Sequel::default() }.into(),
+        }
+    }
+
+    fn is_enforced(&self) -> bool {
+        let account = self.shared.teller.records.account(self.agent);
+        account.map_or(true, |account| account.is_enforced(host::boot_time()))
+    }
+
+    fn count(&self, counter: Counter) {
+        if let Ok(account) = self.shared.teller.records.account(self.agent) {
+            account.count(counter, 1);
+            account.last_active.set(host::boot_time().0);
+        }
+    }
+
+    fn raise(&self, Alarm { task, kind, has_tripped, sign, is_news }: Alarm) {
+        let agent = &self.rules().agent;
+        let outcome = match (has_tripped, self.is_enforced()) {
+            (true, true) => "has tripped",
+            (true, false) => "would have tripped",
+            (false, _) => "warns",
+        };
+        let message = format!("the `{kind}` breaker of task {task} {outcome}, because {sign}");
+        if is_news {
+            warn!("agent {agent}: {message}");
+        }
+        if has_tripped {
+            self.ring();
+        }
+        let (agent, task_id, tripped) =
+            (agent.clone(), Some(task), has_tripped && self.is_enforced());
+        self.shared.herald.announce(Event::Breaker {
+            agent,
+            task_id,
+            breaker: kind.key(),
+            tripped,
+            message,
+        });
+    }
+}
+
+impl Drop for Step {
+    fn drop(&mut self) {
+        let ending = *self.ending.get_mut();
+        let alarms = self.shared.roster.tasks.lock().end(&self.visit, ending, host::boot_time());
+        alarms.into_iter().for_each(|alarm| self.raise(alarm));
+    }
+}
+
+impl Drop for Stake {
+    fn drop(&mut self) {
+        let Step { shared, visit, .. } = &*self.step;
+        shared.roster.tasks.lock().settle(visit, self.held, &self.bill, host::boot_time());
+    }
+}
+
+fn hash_of(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}

@@ -1,0 +1,134 @@
+//! Keeps a reply from its agent until the tools that it calls are admitted.
+//!
+//! A whole reply that is refused is replaced by the refusal. A stream is cut where it names the tool.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::stream;
+use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+use http::{Response, StatusCode};
+use http_body_util::{BodyExt as _, Either, StreamBody};
+use hyper::body::Frame;
+
+use super::body::Metered;
+use super::denial;
+use super::exchange::Reply;
+use super::payer::Payer;
+use super::session::Session;
+use super::step::Step;
+use crate::kernel::host;
+use crate::policy::Cap;
+use crate::provider::{Format, Refusal};
+use crate::quota::Call;
+
+/// Whether the agent has any limit on the tools that its model calls.
+pub(super) fn is_needed(payer: Payer, step: &Step) -> bool {
+    payer.view.has_functions() || step.rules().caps.of(Cap::ToolCalls).is_some()
+}
+
+/// Waits for the turn of each of `calls`, for up to the agent's `max-wait` in all.
+pub(super) async fn admit(
+    payer: Payer<'_>,
+    step: Option<&Step>,
+    calls: &[String],
+) -> Result<(), Refusal> {
+    let Payer { shared, terms, .. } = payer;
+    let deadline = host::boot_time() + terms.agent.max_wait.into();
+    let admission = async {
+        for tool in calls.iter().filter_map(|name| payer.view.tool_called(name)) {
+            let Some(&purse) = terms.purses.get(&tool) else { continue };
+            let (priority, max_wait) = (terms.agent.priority, deadline - host::boot_time());
+            let call = Call { agent: purse, provider: tool, priority, max_wait, ..Call::default() };
+            let admitted = shared.teller.admit(call).await;
+            admitted.map_err(|denial| {
+                denial::refusal(&shared.teller.records, purse, &terms.name, denial)
+            })?;
+        }
+        step.map_or(Ok(()), |step| calls.iter().try_for_each(|_| step.count_tool_call()))
+    };
+    admission.await.map_err(|mut refusal: Refusal| {
+        refusal.sequel.was_paid = true;
+        refusal
+    })
+}
+
+pub(super) async fn reply(
+    session: &Arc<Session>,
+    step: &Arc<Step>,
+    format: &'static dyn Format,
+    reply: Reply,
+) -> Result<Reply, Refusal> {
+    let (head, body) = match reply.into_parts() {
+        (head, Either::Left(body)) if head.status.is_success() => (head, body),
+        (head, body) => return Ok(Response::from_parts(head, body)),
+    };
+    let is_events = head
+        .headers
+        .get(CONTENT_TYPE)
+        .is_some_and(|it| it.as_bytes().starts_with(b"text/event-stream"));
+    let format = (is_events && !head.headers.contains_key(CONTENT_ENCODING)).then_some(format);
+    let (session, step) = (Arc::clone(session), Arc::clone(step));
+    let mut vetted = Vetted { session, step, format, body: Some(body), passed: VecDeque::new() };
+    while let Some(body) = vetted.body.as_mut().filter(|body| body.is_read_whole())
+        && let Some(frame) = body.frame().await
+    {
+        vetted.passed.push_back(frame.map_err(io::Error::other));
+    }
+    vetted.admit().await?;
+    let frames = stream::unfold(vetted, async |mut vetted| Some((vetted.next().await?, vetted)));
+    Ok(Response::from_parts(head, Either::Right(StreamBody::new(frames).boxed_unsync())))
+}
+
+struct Vetted {
+    session: Arc<Session>,
+    step: Arc<Step>,
+    /// If a refusal can be put into the stream, as an event.
+    format: Option<&'static dyn Format>,
+    /// `None` once it has been cut.
+    body: Option<Metered>,
+    passed: VecDeque<io::Result<Frame<Bytes>>>,
+}
+
+impl Vetted {
+    async fn next(&mut self) -> Option<io::Result<Frame<Bytes>>> {
+        if let Some(frame) = self.passed.pop_front() {
+            if frame.is_err() {
+                // hyper drops what it has not yet written when a body fails.
+                tokio::task::yield_now().await;
+            }
+            return Some(frame);
+        }
+        let frame = self.body.as_mut()?.frame().await;
+        let Err(refusal) = self.admit().await else {
+            return frame.map(|frame| frame.map_err(io::Error::other));
+        };
+        let refusal = self.step.refuse(refusal);
+        // Read to its end, the reply is charged as stated and not as its whole hold.
+        let mut body = self.body.take()?;
+        while let Some(Ok(_)) = body.frame().await {}
+        let event =
+            self.format.map(|format| format!("event: error\ndata: {}\n\n", refusal.event(format)));
+        self.passed.push_back(Err(io::Error::other(&*refusal.message)));
+        Some(Ok(Frame::data(event.unwrap_or_default().into())))
+    }
+
+    async fn admit(&mut self) -> Result<(), Refusal> {
+        let calls = self.body.as_mut().map(Metered::take_calls).unwrap_or_default();
+        if calls.is_empty() {
+            return Ok(());
+        }
+        let view = self.session.shared.view();
+        let Some(payer) = Payer::of(&self.session, &view) else {
+            let why = "the policy has changed; try again";
+            return Err(Refusal::error(
+                &self.step.rules().agent,
+                StatusCode::SERVICE_UNAVAILABLE,
+                why,
+            ));
+        };
+        admit(payer, Some(&self.step), &calls).await
+    }
+}

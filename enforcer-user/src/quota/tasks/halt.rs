@@ -1,0 +1,66 @@
+//! Why a task's call may not go on, and what is said of its breakers.
+
+use std::collections::BTreeMap;
+
+use enforcer_common::Nanos;
+
+use crate::policy::{Cap, Name, Runaway, Scope};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Hindrance {
+    Wait,
+    Breaker,
+    Cap,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Halt {
+    pub(crate) kind: Hindrance,
+    pub(crate) task: Name,
+    /// The key in the policy, or `retry-after`.
+    pub(crate) limit: &'static str,
+    /// Whose limit it is, if not the task's own.
+    pub(crate) scope: Option<Scope>,
+    pub(crate) message: Box<str>,
+    /// `FOREVER` where time alone does not lift it.
+    pub(crate) lifts_in: Nanos,
+    /// It lifts as soon as another call ends.
+    pub(crate) is_brief: bool,
+}
+
+impl Halt {
+    pub(super) fn wait(task: &Name, limit: &'static str, why: &str, lifts_in: Nanos) -> Self {
+        let kind = if lifts_in == Nanos::FOREVER { Hindrance::Cap } else { Hindrance::Wait };
+        let (task, message) = (task.clone(), format!("task {task} {why}").into());
+        Self { kind, task, limit, scope: None, message, lifts_in, is_brief: false }
+    }
+
+    pub(super) fn breaker(task: &Name, kind: Runaway, why: &str, lifts_in: Nanos) -> Self {
+        Self { kind: Hindrance::Breaker, ..Self::wait(task, kind.key(), why, lifts_in) }
+    }
+
+    pub(super) fn cap(task: &Name, cap: Cap, why: &str) -> Self {
+        Self::wait(task, cap.key(), why, Nanos::FOREVER)
+    }
+}
+
+/// A breaker has warned of a task, or tripped.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Alarm {
+    pub(crate) task: Name,
+    pub(crate) kind: Runaway,
+    pub(crate) has_tripped: bool,
+    /// What the task has done.
+    pub(crate) sign: String,
+    /// The agent's last alarm of this kind is not just before it.
+    pub(crate) is_news: bool,
+}
+
+/// One agent's tasks.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Report {
+    /// How often each breaker has warned, and tripped.
+    pub(crate) alarms: BTreeMap<Runaway, [u64; 2]>,
+    /// A few of those that can make no call now.
+    pub(crate) stopped: Vec<Halt>,
+}

@@ -1,0 +1,405 @@
+//! Follows tasks across calls, holds them to their caps, and stops those that run away.
+//!
+//! A call belongs to its conversation, and to the tree that its headers name, if they name one. Each of
+//! the two is a task, and the call has to satisfy both. So a header can only add to what limits it.
+
+mod conversation;
+mod crowds;
+mod halt;
+mod lineage;
+mod signs;
+mod sketch;
+mod table;
+mod task;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, HashMap};
+use std::hash::{BuildHasher as _, Hash, RandomState};
+use std::sync::Arc;
+
+use enforcer_common::Nanos;
+
+pub(crate) use halt::{Alarm, Halt, Hindrance, Report};
+pub(crate) use lineage::Lineage;
+pub(crate) use signs::Velocity;
+pub(crate) use sketch::{Digest, Output, Sketch, Sketcher, Transcript};
+
+use self::crowds::Crowds;
+use self::table::{Entry, Key, Rank, Table};
+use self::task::{Finding, Task, Trip, Wait};
+use super::{Amount, Bill, Bound};
+use crate::policy::{Cap, Caps, Name, Runaway, Scope, Tripwires};
+
+/// A task that may have more to do counts as active for this long after a call.
+const BETWEEN_CALLS: Nanos = Nanos::from_secs(60);
+const OLD_NEWS: Nanos = Nanos::from_secs(10);
+const MOST_REPORTED: usize = 20;
+
+/// Whose share of the memory a task takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Tenant(pub(crate) enforcer_common::AccountId);
+
+/// What holds for the tasks of one agent.
+#[derive(Clone, Debug)]
+pub(crate) struct Rules {
+    pub(crate) agent: Name,
+    /// Its team, or else itself. An id means the same task only within this.
+    pub(crate) circle: Scope,
+    pub(crate) tenant: Tenant,
+    pub(crate) tripwires: Tripwires,
+    /// The strictest of each.
+    pub(crate) caps: Caps,
+    /// Each scope that has `concurrent-tasks`.
+    pub(crate) crowds: Vec<(Scope, u64)>,
+}
+
+impl Rules {
+    /// Whether it matters what a model says. Its reply's id is how some conversations are followed.
+    pub(crate) fn go_by_replies(&self) -> bool {
+        self.tripwires.iter().next().is_some() || self.caps.iter().next().is_some()
+    }
+
+    /// These, and the caps of one more scope.
+    pub(crate) fn under(mut self, scope: &Scope, caps: &Caps) -> Self {
+        self.caps = self.caps.within(caps);
+        let most =
+            caps.of(Cap::Concurrent).filter(|_| self.crowds.iter().all(|(it, _)| it != scope));
+        self.crowds.extend(most.map(|most| (scope.clone(), most)));
+        self
+    }
+}
+
+/// A request, as it bears on tasks.
+#[derive(Clone, Copy)]
+pub(crate) struct Visitor<'a> {
+    pub(crate) rules: &'a Arc<Rules>,
+    pub(crate) lineage: Option<&'a Lineage>,
+    pub(crate) transcript: Option<&'a Transcript>,
+    /// It asks a model for a reply.
+    pub(crate) is_step: bool,
+    /// The hash of where it goes: its provider, key and model, and its user.
+    pub(crate) route: u64,
+}
+
+/// A request that is under way. It has to be given to [`Tasks::end`].
+#[derive(Clone)]
+#[must_use]
+pub(crate) struct Visit {
+    rules: Arc<Rules>,
+    tree: Option<Key>,
+    conversation: Option<Key>,
+    is_step: bool,
+    route: u64,
+    /// The tasks whose half-open breaker it probes.
+    probes: [Option<Key>; 2],
+    is_seated: bool,
+    news: Sketch,
+    has_grown: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Ending {
+    /// It was refused, by the enforcer or with a 429, or its caller left.
+    #[default]
+    Unheard,
+    Failed,
+    /// With what the model said, if all of that was read.
+    Served(Option<Output>),
+}
+
+#[derive(Default)]
+pub(crate) struct Tasks {
+    table: Table,
+    crowds: Crowds,
+    /// By agent: how often each breaker has warned and tripped, and when it was last news.
+    alarms: HashMap<Name, BTreeMap<Runaway, [(u64, Nanos); 2]>>,
+    secret: RandomState,
+    conversations: u64,
+}
+
+impl Visit {
+    pub(crate) fn rules(&self) -> &Rules {
+        &self.rules
+    }
+
+    fn keys(&self) -> impl Iterator<Item = Key> + use<> {
+        self.tree.into_iter().chain(self.conversation)
+    }
+
+    fn task(&self) -> Option<Key> {
+        self.keys().next()
+    }
+}
+
+impl Tasks {
+    /// With a halt the request is to be refused, unless it is a dry run.
+    pub(crate) fn begin(&mut self, visitor: Visitor, now: Nanos) -> (Visit, Option<Halt>) {
+        let Visitor { rules, lineage, transcript, is_step, route } = visitor;
+        let tree = lineage.map(|lineage| {
+            let key = self.key((&rules.circle, lineage.task()));
+            self.table.take_out(key, || Task::new(lineage.task().clone(), rules));
+            key
+        });
+        let (conversation, has_grown) =
+            transcript.map(|it| self.follow(rules, tree, it, route, now)).unzip();
+        let mut visit = Visit {
+            rules: Arc::clone(rules),
+            tree,
+            conversation,
+            is_step,
+            route,
+            probes: [None; 2],
+            is_seated: false,
+            news: transcript.map(|it| it.news).unwrap_or_default(),
+            has_grown: has_grown == Some(true),
+        };
+        let halt = self.examine(&visit, lineage, now);
+        let halt = halt.map(|halt| self.in_name_of(&visit, halt));
+        for (key, probe) in visit.keys().zip(&mut visit.probes) {
+            let Some(Entry { task, .. }) = self.table.get_mut(key) else { continue };
+            (task.seen_at, task.under_way) = (now, task.under_way + 1);
+            task.steps += u64::from(is_step);
+            task.agent.clone_from(&rules.agent);
+            // Only a model's reply shows whether the task has changed its ways.
+            let tells = |trip: &Trip| is_step || trip.kind == Runaway::Failures;
+            if let Some(trip) = task.trip.as_deref_mut().filter(|it| halt.is_none() && tells(it)) {
+                (trip.is_probed, *probe) = (true, Some(key));
+            }
+        }
+        if let Some(task) = visit.task().filter(|_| halt.is_none()) {
+            rules.crowds.iter().for_each(|(scope, _)| self.crowds.enter(scope, task));
+            visit.is_seated = true;
+        }
+        (visit, halt)
+    }
+
+    pub(crate) fn name_of(&self, visit: &Visit) -> Option<Name> {
+        Some(self.table.get(visit.task()?)?.task.name.clone())
+    }
+
+    /// A refusal or a breaker that keeps the call back. It may have come about since the call began.
+    pub(crate) fn stop(&self, visit: &Visit, now: Nanos) -> Option<Halt> {
+        let halts = visit.keys().filter_map(|key| {
+            let task = &self.table.get(key)?.task;
+            // Like calls may be several callers', and the limit that refused one judges the next itself.
+            let is_judged_anyway = visit.conversation == Some(key)
+                && task.trip.is_none()
+                && task.wait.as_ref().is_some_and(|wait| wait.route == Some(visit.route));
+            task.stop(visit.probes.contains(&Some(key)), now).filter(|_| !is_judged_anyway)
+        });
+        halts.max_by_key(|halt| halt.lifts_in).map(|halt| self.in_name_of(visit, halt))
+    }
+
+    /// The highest output limit with which a try at the call fits the caps of its tasks.
+    pub(crate) fn room_for(&self, visit: &Visit, bound: &Bound) -> Result<u64, Halt> {
+        let mut tasks = visit.keys().filter_map(|key| self.table.get(key));
+        let limit = tasks.try_fold(bound.output_limit, |lowest, Entry { task, .. }| {
+            task.room_for(&Bound { output_limit: lowest, ..*bound }, &visit.rules)
+        });
+        limit.map_err(|halt| self.in_name_of(visit, halt))
+    }
+
+    pub(crate) fn hold(&mut self, visit: &Visit, amount: Amount) {
+        self.each(visit, |task| task.held = task.held.combine(amount, u64::wrapping_add));
+    }
+
+    pub(crate) fn settle(&mut self, visit: &Visit, held: Amount, bill: &Bill, now: Nanos) {
+        self.each(visit, |task| {
+            task.held = task.held.combine(held, u64::wrapping_sub);
+            task.charge(bill, &visit.rules, now);
+        });
+    }
+
+    /// Counts a tool call in the reply. With a halt it must not reach the agent.
+    pub(crate) fn count_tool_call(&mut self, visit: &Visit) -> Option<Halt> {
+        let (most, mut halt) = (visit.rules.caps.of(Cap::ToolCalls)?, None);
+        self.each(visit, |task| {
+            task.tool_calls += 1;
+            halt = halt
+                .take()
+                .or_else(|| (task.tool_calls > most).then(|| task.reached(Cap::ToolCalls, most)));
+        });
+        halt.map(|halt| self.in_name_of(visit, halt))
+    }
+
+    /// The call has been told to come back in `wait`, and that now holds for all of its lineage.
+    /// `was_paid` if the refusal came only after the model had replied.
+    pub(crate) fn refuse(
+        &mut self,
+        visit: &Visit,
+        cause: &str,
+        wait: Nanos,
+        was_paid: bool,
+        now: Nanos,
+    ) {
+        let route = (!was_paid).then_some(visit.route);
+        self.each(visit, |task| {
+            if task.wait.as_ref().is_none_or(|old| old.until < now + wait) {
+                task.wait = Some(Wait { until: now + wait, cause: cause.into(), route }.into());
+            }
+        });
+    }
+
+    pub(crate) fn end(&mut self, visit: &Visit, ending: Ending, now: Nanos) -> Vec<Alarm> {
+        let output = if let Ending::Served(output) = ending { output } else { None };
+        let mut loops = Default::default();
+        if let Some(key) = visit.conversation {
+            if let Some(id) = output.and_then(|output| output.id) {
+                self.note_reply(&visit.rules, visit.tree, key, id);
+            }
+            loops =
+                self.table.get_mut(key).map(|it| std::mem::take(&mut it.loops)).unwrap_or_default();
+        }
+        if let Some(output) = output.filter(|_| visit.conversation.is_some()) {
+            signs::Loops::note(&mut loops, visit.news, visit.has_grown, &output);
+        }
+        let (name, mut findings) = (self.name_of(visit), BTreeMap::new());
+        for key in visit.keys() {
+            let Some(Entry { task, .. }) = self.table.get_mut(key) else { continue };
+            let is_probe = visit.probes.contains(&Some(key));
+            task.steps -= u64::from(visit.is_step && !matches!(ending, Ending::Served(_)));
+            if ending != Ending::Unheard {
+                let found = task.judge(ending, is_probe, &loops, &visit.rules, now).into_iter();
+                findings.extend(found.map(|it| ((it.kind, it.trips_until.is_some()), it)));
+            } else if let Some(Trip { is_probed, .. }) =
+                task.trip.as_deref_mut().filter(|_| is_probe)
+            {
+                *is_probed = false;
+            }
+            (task.seen_at, task.under_way) = (now, task.under_way - 1);
+        }
+        if let Some(entry) = visit.conversation.and_then(|key| self.table.get_mut(key)) {
+            entry.loops = loops;
+        }
+        if let Some(task) = visit.task().filter(|_| visit.is_seated) {
+            // A conversation is over when its model has called no tool.
+            let goes_on = visit.tree.is_some() || output.is_some_and(|it| it.calls.is_some());
+            let until = (ending != Ending::Unheard)
+                .then(|| if goes_on { now + BETWEEN_CALLS } else { now });
+            visit
+                .rules
+                .crowds
+                .iter()
+                .for_each(|(scope, _)| self.crowds.leave(scope, task, until, now));
+        }
+        visit.keys().for_each(|key| self.put_back(key, &visit.rules, now));
+        let alarms = findings
+            .into_values()
+            .filter_map(|it| Some(self.alarm(&visit.rules, name.clone()?, it, now)));
+        alarms.collect()
+    }
+
+    /// Forgets what is over. Call it every few seconds.
+    pub(crate) fn tend(&mut self, is_known: impl Fn(&Name) -> bool, now: Nanos) {
+        self.table.forget_what_is_over(now);
+        self.crowds.tend(now);
+        self.alarms.retain(|agent, _| is_known(agent));
+    }
+
+    /// Lifts the waits and closes the breakers of the agent's tasks.
+    pub(crate) fn resume(&mut self, agent: &Name) {
+        let own = self.table.tasks().filter(|(_, task)| task.agent == *agent);
+        for key in Vec::from_iter(own.map(|(key, _)| key)) {
+            if let Some(entry) = self.table.get_mut(key) {
+                entry.task.pardon();
+                entry.loops = Default::default();
+            }
+        }
+    }
+
+    pub(crate) fn reports<'a>(
+        &self,
+        rules_of: impl Fn(&Name) -> Option<&'a Rules>,
+        now: Nanos,
+    ) -> BTreeMap<Name, Report> {
+        let mut reports = BTreeMap::<_, Report>::new();
+        for (agent, alarms) in &self.alarms {
+            let counts = alarms.iter().map(|(&kind, both)| (kind, both.map(|(times, _)| times)));
+            reports.entry(agent.clone()).or_default().alarms = counts.collect();
+        }
+        for (_, task) in self.table.tasks().filter(|(_, task)| !task.is_within_a_tree) {
+            let is_full =
+                reports.get(&task.agent).is_some_and(|it| it.stopped.len() == MOST_REPORTED);
+            let halt = || task.stop(false, now).or_else(|| task.spent_cap(rules_of(&task.agent)?));
+            if let Some(halt) = (!is_full).then(halt).flatten() {
+                reports.entry(task.agent.clone()).or_default().stopped.push(halt);
+            }
+        }
+        reports
+    }
+
+    fn examine(&mut self, visit: &Visit, lineage: Option<&Lineage>, now: Nanos) -> Option<Halt> {
+        let (rules, name) = (&visit.rules, self.name_of(visit)?);
+        let mut tasks =
+            visit.keys().filter(|_| visit.is_step).filter_map(|key| self.table.get(key));
+        if let Some(halt) =
+            tasks.find_map(|it| it.task.spent_cap(rules)).or_else(|| self.stop(visit, now))
+        {
+            return Some(halt);
+        }
+        let ids = lineage.map_or(&[][..], Lineage::ids);
+        if let Some(most) = rules.caps.of(Cap::Depth).filter(|&most| ids.len() as u64 > most + 1) {
+            let why = format!(
+                "would pass {} with this sub-agent; do the work in its parent",
+                Cap::Depth.at(most)
+            );
+            return Some(Halt::cap(&name, Cap::Depth, &why));
+        }
+        for (scope, most) in &rules.crowds {
+            if let Some(wait) = self.crowds.wait(scope, *most, visit.task()?, now) {
+                let why = format!("would pass {} of {scope}", Cap::Concurrent.at(*most));
+                return Some(Halt {
+                    scope: Some(scope.clone()),
+                    ..Halt::wait(&name, Cap::Concurrent.key(), &why, wait)
+                });
+            }
+        }
+        let most = rules.caps.of(Cap::FanOut)?;
+        let path = Vec::from_iter((1..=ids.len()).map(|depth| self.key(&ids[..depth]).0 as u32));
+        self.table.get_mut(visit.tree?)?.task.branch(&path, most)
+    }
+
+    fn key(&self, of: impl Hash) -> Key {
+        Key(self.secret.hash_one(of))
+    }
+
+    fn each(&mut self, visit: &Visit, mut change: impl FnMut(&mut Task)) {
+        for key in visit.keys() {
+            self.table.get_mut(key).into_iter().for_each(|entry| change(&mut entry.task));
+        }
+    }
+
+    /// A caller knows its task by the id that it gave, whichever of the two has halted it.
+    fn in_name_of(&self, visit: &Visit, halt: Halt) -> Halt {
+        Halt { task: self.name_of(visit).unwrap_or(halt.task), ..halt }
+    }
+
+    fn put_back(&mut self, key: Key, rules: &Rules, now: Nanos) {
+        let Some(Entry { task, .. }) = self.table.get(key).filter(|it| it.task.under_way == 0)
+        else {
+            return;
+        };
+        self.table.put_back(key, rank_of(task, rules, now));
+    }
+
+    fn alarm(&mut self, rules: &Rules, task: Name, finding: Finding, now: Nanos) -> Alarm {
+        let Finding { kind, sign, trips_until } = finding;
+        let has_tripped = trips_until.is_some();
+        let both = self.alarms.entry(rules.agent.clone()).or_default().entry(kind).or_default();
+        let (times, news_at) = &mut both[usize::from(has_tripped)];
+        let is_news = *times == 0 || now - *news_at >= OLD_NEWS;
+        (*times, *news_at) = (*times + 1, if is_news { now } else { *news_at });
+        Alarm { task, kind, has_tripped, sign, is_news }
+    }
+}
+
+/// A wait alone does not rank a task high, since any number of fresh ids can be refused for nothing.
+fn rank_of(task: &Task, rules: &Rules, now: Nanos) -> Rank {
+    match task.steps {
+        _ if task.trip.as_ref().is_some_and(|trip| now < trip.until) => Rank::Stopped,
+        1.. if task.spent_cap(rules).is_some() => Rank::Stopped,
+        0 | 1 => Rank::New,
+        2.. => Rank::Established,
+    }
+}

@@ -1,0 +1,277 @@
+//! One task: what it has used, and what stops it.
+
+use std::collections::BTreeSet;
+
+use enforcer_common::{Meter, Nanos};
+
+use super::signs::{self, Failures, Loops, Velocity};
+use super::{Ending, Halt, Rules, Tenant};
+use crate::policy::{Action, Cap, Name, Runaway, Tripwire, show_amount};
+use crate::quota::{Amount, Bill, Bound};
+
+/// Sub-agents of one task that are told apart for `fan-out`.
+const MOST_BRANCHES: usize = 4096;
+/// What a call is told to wait for another to end.
+const A_MOMENT: Nanos = Nanos::from_secs(1);
+
+pub(super) struct Task {
+    /// Its id, or one that is made up for a conversation.
+    pub(super) name: Name,
+    /// Who called for it last.
+    pub(super) agent: Name,
+    pub(super) tenant: Tenant,
+    pub(super) seen_at: Nanos,
+    pub(super) under_way: u32,
+    /// It is a conversation whose calls name a tree.
+    pub(super) is_within_a_tree: bool,
+    /// With those that are under way.
+    pub(super) steps: u64,
+    pub(super) tool_calls: u64,
+    pub(super) spent: Amount,
+    pub(super) held: Amount,
+    /// The part of the dollars spent that is no estimate.
+    exact_usd: u64,
+    /// The hashes of each parent and its child.
+    branches: BTreeSet<(u32, u32)>,
+    pub(super) wait: Option<Box<Wait>>,
+    pub(super) trip: Option<Box<Trip>>,
+    /// The breakers that have warned, a bit for each, until their sign is gone.
+    warned: u8,
+    velocities: [Velocity; 2],
+    failures: Failures,
+}
+
+/// A refusal's `Retry-After`.
+pub(super) struct Wait {
+    pub(super) until: Nanos,
+    pub(super) cause: String,
+    /// Where the refused call was going, if another like it would be refused at no cost.
+    pub(super) route: Option<u64>,
+}
+
+/// An open breaker. From `until` on it is half-open.
+#[derive(Clone)]
+pub(super) struct Trip {
+    pub(super) kind: Runaway,
+    pub(super) sign: String,
+    pub(super) until: Nanos,
+    pub(super) is_probed: bool,
+}
+
+/// A breaker that has warned or tripped.
+pub(super) struct Finding {
+    pub(super) kind: Runaway,
+    pub(super) sign: String,
+    pub(super) trips_until: Option<Nanos>,
+}
+
+impl Task {
+    pub(super) fn new(name: Name, rules: &Rules) -> Self {
+        Self {
+            name,
+            agent: rules.agent.clone(),
+            tenant: rules.tenant,
+            seen_at: Nanos::ZERO,
+            under_way: 0,
+            is_within_a_tree: false,
+            steps: 0,
+            tool_calls: 0,
+            spent: Amount::default(),
+            held: Amount::default(),
+            exact_usd: 0,
+            branches: BTreeSet::new(),
+            wait: None,
+            trip: None,
+            warned: 0,
+            velocities: Default::default(),
+            failures: Failures::default(),
+        }
+    }
+
+    /// In units of about the memory of a plain task.
+    pub(super) fn weight(&self) -> usize {
+        1 + self.branches.len() / 64
+    }
+
+    pub(super) fn pardon(&mut self) {
+        (self.wait, self.trip) = (None, None);
+        (self.velocities, self.failures) = Default::default();
+    }
+
+    /// What keeps every call of the task back, but for its probe.
+    pub(super) fn stop(&self, is_probe: bool, now: Nanos) -> Option<Halt> {
+        let tripped =
+            self.trip.as_ref().filter(|trip| !is_probe && (now < trip.until || trip.is_probed));
+        let by_breaker = tripped.map(|trip| {
+            let Trip { kind, sign, until, .. } = &**trip;
+            let why = format!(
+                "is stopped by its `{kind}` breaker, because {sign}; {}",
+                signs::advice(*kind)
+            );
+            Halt::breaker(&self.name, *kind, &why, (*until - now).max(A_MOMENT))
+        });
+        let by_wait = self.wait.as_ref().filter(|wait| now < wait.until).map(|wait| {
+            let why = format!(
+                "has been refused, and none of its calls may go on before that Retry-After: {}",
+                wait.cause
+            );
+            Halt::wait(&self.name, "retry-after", &why, wait.until - now)
+        });
+        by_breaker.into_iter().chain(by_wait).max_by_key(|halt| halt.lifts_in)
+    }
+
+    /// The cap that leaves no room for another step.
+    pub(super) fn spent_cap(&self, rules: &Rules) -> Option<Halt> {
+        let is_spent = |&(cap, most): &(Cap, u64)| match cap {
+            Cap::Steps => self.steps >= most,
+            // The last one that it may make still gets its answer.
+            Cap::ToolCalls => self.tool_calls > most,
+            Cap::Tokens => self.spent.on(Meter::Tokens) >= most,
+            Cap::Usd => self.spent.usd >= most,
+            Cap::FanOut | Cap::Depth | Cap::Concurrent => false,
+        };
+        rules.caps.iter().find(is_spent).map(|(cap, most)| self.reached(cap, most))
+    }
+
+    pub(super) fn reached(&self, cap: Cap, most: u64) -> Halt {
+        Halt::cap(
+            &self.name,
+            cap,
+            &format!("has reached {}; end the task, or raise that", cap.at(most)),
+        )
+    }
+
+    /// Adds the parents and children that `path` names, unless that is too many.
+    pub(super) fn branch(&mut self, path: &[u32], most: u64) -> Option<Halt> {
+        let new = Vec::from_iter(
+            path.windows(2).map(|it| (it[0], it[1])).filter(|it| !self.branches.contains(it)),
+        );
+        let children =
+            |parent| self.branches.range((parent, 0)..=(parent, u32::MAX)).count() as u64;
+        let why = if new.iter().any(|&(parent, _)| children(parent) >= most) {
+            format!(
+                "would pass {} with another sub-agent; do the work in one that it has",
+                Cap::FanOut.at(most)
+            )
+        } else if self.branches.len() + new.len() > MOST_BRANCHES {
+            format!("has {MOST_BRANCHES} sub-agents, which is all that `fan-out` can follow")
+        } else {
+            self.branches.extend(new);
+            return None;
+        };
+        Some(Halt::cap(&self.name, Cap::FanOut, &why))
+    }
+
+    /// The highest output limit with which a call fits its caps.
+    pub(super) fn room_for(&self, bound: &Bound, rules: &Rules) -> Result<u64, Halt> {
+        let busy = |cap: Cap, most| {
+            let why = format!("has set what is left of {} aside for calls under way", cap.at(most));
+            Halt { is_brief: true, ..Halt::wait(&self.name, cap.key(), &why, A_MOMENT) }
+        };
+        let tokens = self.spent.on(Meter::Tokens) + self.held.on(Meter::Tokens);
+        if let Some(most) = rules.caps.of(Cap::Tokens).filter(|&most| tokens >= most) {
+            let is_spent = self.spent.on(Meter::Tokens) >= most;
+            return Err(if is_spent {
+                self.reached(Cap::Tokens, most)
+            } else {
+                busy(Cap::Tokens, most)
+            });
+        }
+        let Some(most) = rules.caps.of(Cap::Usd) else { return Ok(bound.output_limit) };
+        let left = most.saturating_sub(self.spent.usd);
+        let limit = bound.limit_within(Meter::Usd, left).ok_or_else(|| {
+            let left = show_amount(left, Meter::Usd);
+            let why = format!("has {left} left of {}, less than the call could cost; a lower output limit needs less", Cap::Usd.at(most));
+            Halt::cap(&self.name, Cap::Usd, &why)
+        })?;
+        if bound.with_limit(limit).usd + self.held.usd > left {
+            Err(busy(Cap::Usd, most))
+        } else {
+            Ok(limit)
+        }
+    }
+
+    pub(super) fn charge(&mut self, bill: &Bill, rules: &Rules, now: Nanos) {
+        self.spent = self.spent.combine(bill.amount(), u64::saturating_add);
+        if !bill.tokens_are_estimated && !bill.usd_is_estimated {
+            self.exact_usd = self.exact_usd.saturating_add(bill.usd);
+        }
+        for (velocity, kind) in
+            self.velocities.iter_mut().zip([Runaway::TokenSpike, Runaway::TokenBurn])
+        {
+            rules
+                .tripwires
+                .of(kind)
+                .into_iter()
+                .for_each(|wire| velocity.add(Velocity::of(bill), wire, now));
+        }
+    }
+
+    /// Runs the breakers on a call that the provider has answered. `loops` are its conversation's.
+    pub(super) fn judge(
+        &mut self,
+        ending: Ending,
+        is_probe: bool,
+        loops: &Loops,
+        rules: &Rules,
+        now: Nanos,
+    ) -> Vec<Finding> {
+        let has_failed = ending == Ending::Failed;
+        let probed = self.trip.take_if(|_| is_probe);
+        let failed_again = probed.filter(|trip| trip.kind == Runaway::Failures).and_then(|trip| {
+            self.failures = Failures::default();
+            has_failed.then_some(trip.sign)
+        });
+        rules
+            .tripwires
+            .of(Runaway::Failures)
+            .into_iter()
+            .for_each(|wire| self.failures.add(has_failed, wire, now));
+
+        let mut findings = Vec::new();
+        for (kind, wire) in rules.tripwires.iter() {
+            let (sign, bit) = (self.sign(kind, wire, loops, rules, now), 1 << kind as u8);
+            let Some(sign) =
+                sign.or_else(|| failed_again.clone().filter(|_| kind == Runaway::Failures))
+            else {
+                self.warned &= !bit;
+                continue;
+            };
+            let trips = match wire.action {
+                Action::Warn => false,
+                Action::Auto => loops.cannot_be_healthy(),
+                // A dollar figure that rests on an estimate only warns.
+                Action::Trip => kind != Runaway::TaskCost || self.exact_usd >= wire.amount,
+            };
+            let until = now + wire.cooldown.into();
+            if trips && self.trip.is_none() {
+                self.trip = Some(Trip { kind, sign: sign.clone(), until, is_probed: false }.into());
+                findings.push(Finding { kind, sign, trips_until: Some(until) });
+            } else if !trips && self.warned & bit == 0 {
+                self.warned |= bit;
+                findings.push(Finding { kind, sign, trips_until: None });
+            }
+        }
+        findings
+    }
+
+    fn sign(
+        &self,
+        kind: Runaway,
+        wire: Tripwire,
+        loops: &Loops,
+        rules: &Rules,
+        now: Nanos,
+    ) -> Option<String> {
+        match kind {
+            Runaway::RepeatedCall | Runaway::Oscillation | Runaway::NoProgress => {
+                loops.sign(kind, wire)
+            }
+            Runaway::TokenSpike => self.velocities[0].sign(wire, now),
+            Runaway::TokenBurn => self.velocities[1].sign(wire, now),
+            Runaway::TaskCost => signs::cost(self.spent.usd, wire),
+            Runaway::Failures => self.failures.sign(wire, now),
+            Runaway::NearStepLimit => signs::steps(self.steps, rules.caps.of(Cap::Steps)?, wire),
+        }
+    }
+}

@@ -1,0 +1,132 @@
+"""An agent that does as its model says until it is stopped, through a provider's own SDK.
+
+Each argument after the first is one task and its API key. One that ends in `stream` is streamed. Prints
+for each how many replies it got, and the error that ended it. A tool always gives the same answer."""
+
+import json
+import ssl
+import sys
+from functools import cache
+
+STEPS = 40
+ANSWER = "Nothing has changed."
+TLS = ssl.create_default_context()
+
+
+def chat(key, history, stream):
+    import openai
+
+    client = openai.OpenAI(api_key=key, max_retries=0, http_client=http(openai))
+    order = {"model": "gpt-4o", "messages": history or [{"role": "user", "content": key}]}
+    if stream:
+        with client.chat.completions.stream(**order) as events:
+            message = events.get_final_completion().choices[0].message
+    else:
+        message = client.chat.completions.create(**order).choices[0].message
+    calls = message.tool_calls or []
+    answers = [{"role": "tool", "tool_call_id": call.id, "content": ANSWER} for call in calls]
+    more = answers or [{"role": "user", "content": "Go on."}]
+    return [*order["messages"], message.model_dump(exclude_none=True), *more]
+
+
+def responses(key, history, stream):
+    """The provider holds the history."""
+    import openai
+
+    client = openai.OpenAI(api_key=key, max_retries=0, http_client=http(openai))
+    reply = client.responses.create(model="gpt-4o", stream=stream, **(history or {"input": key}))
+    if stream:
+        reply = list(reply)[-1].response
+    calls = [item.call_id for item in reply.output if item.type == "function_call"]
+    answers = [{"type": "function_call_output", "call_id": it, "output": ANSWER} for it in calls]
+    return {"previous_response_id": reply.id, "input": answers or "Go on."}
+
+
+def messages(key, history, stream):
+    import anthropic
+
+    api = anthropic.Anthropic(api_key=key, max_retries=0, http_client=http(anthropic)).messages
+    *before, last = history or [{"role": "user", "content": key}]
+    # As coding agents do, it marks the last message for the cache, and only that.
+    parts = last["content"]
+    parts = [{"type": "text", "text": parts}] if isinstance(parts, str) else parts
+    marked = [part | {"cache_control": {"type": "ephemeral"}} for part in parts]
+    sent = [*before, {"role": "user", "content": marked}]
+    order = {"model": "claude-sonnet-4-5", "max_tokens": 100, "messages": sent}
+    if stream:
+        with api.stream(**order) as events:
+            blocks = events.get_final_message().content
+    else:
+        blocks = api.create(**order).content
+    calls = [block.id for block in blocks if block.type == "tool_use"]
+    answers = [{"type": "tool_result", "tool_use_id": it, "content": ANSWER} for it in calls]
+    said = {"role": "assistant", "content": [block.model_dump() for block in blocks]}
+    return [*before, last, said, {"role": "user", "content": answers or "Go on."}]
+
+
+def gemini(key, history, stream):
+    models, history = genai(key).models, history or [{"role": "user", "parts": [{"text": key}]}]
+    order = {"model": "gemini-2.5-flash", "contents": history}
+    if stream:
+        reply = list(models.generate_content_stream(**order))[-1]
+    else:
+        reply = models.generate_content(**order)
+    calls = [{"name": it.name, "response": {"is": ANSWER}} for it in reply.function_calls or []]
+    parts = [{"function_response": it} for it in calls] or [{"text": "Go on."}]
+    return [*history, reply.candidates[0].content, {"role": "user", "parts": parts}]
+
+
+def converse(key, history, stream):
+    history = history or [{"role": "user", "content": [{"text": key}]}]
+    order = {"modelId": "us.anthropic.claude-sonnet-4-5-20250929-v1:0", "messages": history}
+    if stream:
+        text, call, arguments = "", None, ""
+        for event in bedrock(key).converse_stream(**order)["stream"]:
+            delta = event.get("contentBlockDelta", {}).get("delta", {})
+            text += delta.get("text", "")
+            arguments += delta.get("toolUse", {}).get("input", "")
+            call = event.get("contentBlockStart", {}).get("start", {}).get("toolUse", call)
+        blocks = [{"text": text}]
+        blocks += [{"toolUse": call | {"input": json.loads(arguments)}}] if call else []
+    else:
+        blocks = bedrock(key).converse(**order)["output"]["message"]["content"]
+    calls = [block["toolUse"]["toolUseId"] for block in blocks if "toolUse" in block]
+    answers = [{"toolResult": {"toolUseId": it, "content": [{"text": ANSWER}]}} for it in calls]
+    asked = {"role": "user", "content": answers or [{"text": "Go on."}]}
+    return [*history, {"role": "assistant", "content": blocks}, asked]
+
+
+@cache
+def http(sdk):
+    return sdk.DefaultHttpxClient(verify=TLS)
+
+
+@cache
+def genai(key):
+    from google import genai
+
+    options = {"client_args": {"verify": TLS}, "async_client_args": {"verify": TLS, "ssl": TLS}}
+    return genai.Client(api_key=key, http_options=options)
+
+
+@cache
+def bedrock(key):
+    import boto3
+    from botocore.config import Config
+
+    once = Config(retries={"total_max_attempts": 1}, region_name="us-east-1")
+    keys = {"aws_access_key_id": key, "aws_secret_access_key": "stand-in-secret"}
+    return boto3.client("bedrock-runtime", config=once, **keys)
+
+
+for task in sys.argv[2:]:
+    history, replies, refusal = None, 0, None
+    for _ in range(STEPS):
+        try:
+            history = globals()[sys.argv[1]](task, history, task.endswith("stream"))
+            replies += 1
+        except Exception as error:  # noqa: BLE001 - the test judges which errors are right
+            refusal = f"{type(error).__name__}: {error}"
+            if "from the stand-in" not in refusal and "(400)" not in refusal:
+                break
+    print(json.dumps({"replies": replies, "error": refusal}), flush=True)

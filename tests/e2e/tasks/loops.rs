@@ -1,0 +1,188 @@
+use super::*;
+
+const STRICT: &str = "limits: {steps-per-task: 20}, breakers: \
+    {repeated-call: trip, no-progress: trip, task-cost: trip, near-step-limit: trip}";
+const PRICES: &str = "prices: {'gpt-*': &price {input: 1, output: 1}, 'claude-*': *price, 'gemini-*': *price, 'us.*': *price}";
+
+fn novel(step: usize) -> Line {
+    Line::calls("read_file", json!({"path": format!("part{step}")}))
+}
+
+fn back_and_forth(step: usize) -> Line {
+    let [one, other] = [["tabs", "every file"], ["spaces", "no module"]].map(|[what, place]| {
+        format!("{what} are right in {place} so {what} it is, and {place} gets {what} from {place} on as {what} must")
+    });
+    Line::says(format!("{} (take {step})", if step.is_multiple_of(2) { one } else { other }))
+}
+
+/// Each breaker, what sets it off, and the calls that are served until then.
+type Case = (&'static str, fn(usize) -> Line, u64);
+
+const CASES: [Case; 7] = [
+    ("repeated-call", |_| Line::calls("run_tests", json!({"path": "src", "verbose": true})), 3),
+    ("oscillation", back_and_forth, 6),
+    // The first two replies answer something new.
+    ("no-progress", |_| Line::says("I am looking into it."), 2 + 8),
+    // Its threshold is passed at the fourth, and the largest call is left out.
+    ("token-burn", |step| Line { tokens: [29_000, 0, 1000], ..novel(step) }, 5),
+    ("task-cost", |step| Line { tokens: [0, 1_000_000, 10], ..novel(step) }, 5),
+    ("failures", novel, 10),
+    ("near-step-limit", novel, 16),
+];
+
+pub(super) fn run_looper(sandbox: &Sandbox, api: &str, keys: &[String]) -> Result<Vec<Value>> {
+    let printed =
+        run(&mut python(sandbox, "a", "looper.py", &format!("{api} {}", keys.join(" "))))?;
+    let ended: Vec<Value> = printed.lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
+    assert_eq!(ended.len(), keys.len());
+    Ok(ended)
+}
+
+fn each_loop_is_stopped(api: &str) -> Result<()> {
+    let sandbox = Sandbox::new()?;
+    let _running = start(&sandbox, STRICT, PRICES)?;
+    let all = Vec::from_iter(
+        CASES
+            .into_iter()
+            .flat_map(|case| ["whole", "stream"].map(|way| (format!("{}-{way}", case.0), case))),
+    );
+    for (key, (breaker, lines, _)) in &all {
+        play(&sandbox, key, *lines);
+        let errors = std::iter::repeat_n(
+            Reply::error(400, "invalid"),
+            if *breaker == "failures" { 40 } else { 0 },
+        );
+        sandbox.provider.account(key, |account| account.next.extend(errors));
+    }
+    let ended = run_looper(&sandbox, api, &Vec::from_iter(all.iter().map(|(key, _)| key.clone())))?;
+    for ((key, (breaker, _, calls)), ended) in all.iter().zip(ended) {
+        assert_contains(
+            &ended["error"].to_string(),
+            &format!("is stopped by its `{breaker}` breaker, because"),
+        );
+        let served = sandbox.provider.tally(key).requests;
+        // A client can have the last event of a stream before the daemon has its end.
+        assert!(
+            (*calls..=calls + u64::from(key.ends_with("stream"))).contains(&served),
+            "{key}: {served}"
+        );
+    }
+    let tasks = &sandbox.stats("a")?["tasks"];
+    assert!(
+        tasks["warned"]["token-spike"] == 2
+            && CASES.iter().all(|(breaker, ..)| tasks["tripped"][breaker] == 2),
+        "{tasks}"
+    );
+    assert_eq!(sandbox.shell("grep -rlE 'looking into|run_tests' state daemon.log || true")?, "");
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs root"]
+fn each_loop_is_stopped_in_openai_chat() -> Result<()> {
+    each_loop_is_stopped("chat")
+}
+
+#[test]
+#[ignore = "needs root"]
+fn each_loop_is_stopped_in_openai_responses() -> Result<()> {
+    each_loop_is_stopped("responses")
+}
+
+#[test]
+#[ignore = "needs root"]
+fn each_loop_is_stopped_in_anthropic_messages() -> Result<()> {
+    each_loop_is_stopped("messages")
+}
+
+#[test]
+#[ignore = "needs root"]
+fn each_loop_is_stopped_in_gemini() -> Result<()> {
+    each_loop_is_stopped("gemini")
+}
+
+#[test]
+#[ignore = "needs root"]
+fn each_loop_is_stopped_in_bedrock() -> Result<()> {
+    each_loop_is_stopped("converse")
+}
+
+#[test]
+#[ignore = "needs root"]
+fn an_unmodified_framework_is_stopped_and_told_why() -> Result<()> {
+    let sandbox = Sandbox::new()?;
+    let _running = start(&sandbox, "breakers: {repeated-call: trip}", "")?;
+    play(&sandbox, KEY, |_| Line::calls("run_tests", json!({"path": "src"})));
+    let (status, text) =
+        said(python(&sandbox, "a", "framework.py", "").env("OPENAI_API_KEY", KEY))?;
+    assert_contains(
+        &text,
+        "its last 3 replies have made the same tool call; change the approach, or end the task",
+    );
+    assert_eq!((status, served(&sandbox)), (1, 3));
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_probe_closes_a_tasks_breaker_only_if_the_task_has_changed_its_ways() -> Result<()> {
+    let sandbox = Sandbox::new()?;
+    let (_daemon, [mut a, mut b, _]) =
+        start(&sandbox, "breakers: {repeated-call: {action: trip, cooldown: 2s}}", "")?;
+    play(&sandbox, KEY, |step| novel(if step < 5 { 0 } else { step }));
+    let step = |at| turn("loop", at, json!({})).with("x-task-id", "job");
+    assert_eq!(verdicts(&mut a, (0..4).map(step)), "ok ok ok repeated-call");
+    assert_eq!(verdicts(&mut b, [within("job sibling"), within("another")]), "repeated-call ok");
+    for (at, next) in [(3, "repeated-call"), (4, OK)] {
+        wait_for("a probe", || (verdicts(&mut a, [step(at)]) == OK).then_some(()))?;
+        assert_eq!(verdicts(&mut a, [step(at + 1)]), next);
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_healthy_task_of_200_steps_trips_nothing_by_default() -> Result<()> {
+    let sandbox = Sandbox::new()?;
+    let (_daemon, [mut a, ..]) = start(&sandbox, "", "")?;
+    // It reads and edits, and at times polls a build, alone or between sleeps.
+    play(&sandbox, KEY, |step| {
+        let line = match step % 50 {
+            20..35 => Line::calls("build_status", json!({})),
+            35..49 => Line::calls(["sleep", "build_status"][step % 2], json!({})),
+            _ => novel(step),
+        };
+        let prompt = 120_000 + 300 * step as u64;
+        Line { tokens: if step == 0 { [prompt, 0, 400] } else { [1500, prompt, 400] }, ..line }
+    });
+    assert_eq!(
+        verdicts(&mut a, (0..200).map(|step| turn("Mend the build.", step, json!({})))),
+        [OK; 200].join(" ")
+    );
+    let tasks = &sandbox.stats("a")?["tasks"];
+    assert!(
+        tasks["tripped"] == json!({})
+            && tasks["warned"]["repeated-call"] == 4
+            && tasks["warned"]["task-cost"] == 1,
+        "{tasks}"
+    );
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs root"]
+fn in_kernel_mode_a_token_breaker_only_warns() -> Result<()> {
+    let sandbox = Sandbox::new()?;
+    let _daemon = sandbox
+        .enforce(&["k"], "agents: {k: {cgroup: ~/k, breakers: {token-burn: {tokens: 10}}}}")?;
+    let mut agent = Stepper::new(&sandbox, "k", "")?;
+    wait_for("a warning", || {
+        assert_eq!(agent.call().unwrap(), OK);
+        sandbox
+            .log()
+            .contains("agent k: its `token-burn` breaker warns, because by estimate")
+            .then_some(())
+    })?;
+    assert_eq!(agent.call()?, OK);
+    Ok(())
+}

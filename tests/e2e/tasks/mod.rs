@@ -1,0 +1,88 @@
+//! Swarms, loops and parked work. Each test's API key is `KEY`, unless it says otherwise.
+
+mod caps;
+mod loops;
+mod parked;
+mod swarms;
+mod tools;
+
+use enforcer_tests::caller::{Answer, Ask, Caller};
+use enforcer_tests::sandbox::Daemon;
+use enforcer_tests::standin::{Line, Reply};
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const KEY: &str = "the-key";
+
+/// The metered agents `a` and `b` of one team and `c` of another, which have `keys`, in a policy that
+/// ends in `more`.
+fn start(sandbox: &Sandbox, keys: &str, more: &str) -> Result<(Daemon, [Caller; 3])> {
+    let daemon = sandbox.enforce(&["a", "b", "c"], &policy(keys, more))?;
+    sandbox.trust_enforcer()?;
+    for host in [
+        "api.anthropic.com",
+        "generativelanguage.googleapis.com",
+        "bedrock-runtime.us-east-1.amazonaws.com",
+        "search.test",
+    ] {
+        sandbox.resolve(host, &["127.0.0.1"]);
+    }
+    sandbox.provider.account(KEY, |_| ());
+    Ok((
+        daemon,
+        [Caller::new(sandbox, "a")?, Caller::new(sandbox, "b")?, Caller::new(sandbox, "c")?],
+    ))
+}
+
+fn policy(keys: &str, more: &str) -> String {
+    format!(
+        "teams: {{one: {{}}, two: {{}}}}\n\
+         defaults: {{mode: metered, max-wait: 0s, limits: {{requests-per-minute: unlimited}}}}\n\
+         agents:\n  a: {{cgroup: ~/a, team: one, {keys}}}\n  b: {{cgroup: ~/b, team: one, {keys}}}\n  \
+         c: {{cgroup: ~/c, team: two, {keys}}}\n{more}"
+    )
+}
+
+/// The request after so many `steps` of a conversation.
+fn turn(opening: &str, steps: usize, mut changes: Value) -> Ask {
+    let exchanges = (0..steps).flat_map(|step| {
+        [("assistant", format!("Step {step}.")), ("user", format!("Result {step}."))]
+    });
+    let messages = [("user", opening.into())].into_iter().chain(exchanges);
+    changes["messages"] =
+        messages.map(|(role, content)| json!({"role": role, "content": content})).collect();
+    Ask::chat(changes).with("authorization", &format!("Bearer {KEY}"))
+}
+
+fn ask(opening: &str) -> Ask {
+    turn(opening, 0, json!({}))
+}
+
+/// A new conversation in the tree whose ids, from the root down, are parted by spaces.
+fn within(ids: &str) -> Ask {
+    let (ancestors, own) = ids.rsplit_once(' ').unwrap_or(("", ids));
+    let opening = fastrand::u64(..).to_string();
+    ask(&opening).with("x-task-id", own).with("x-lineage", &ancestors.replace(' ', ","))
+}
+
+/// For each call the limit that refused it, or `ok`.
+fn verdicts(caller: &mut Caller, asks: impl IntoIterator<Item = Ask>) -> String {
+    let answers = asks.into_iter().map(|ask| verdict(&caller.call(ask).unwrap()));
+    Vec::from_iter(answers).join(" ")
+}
+
+fn verdict(answer: &Answer) -> String {
+    match (answer.status, answer.json()["quota_limit"].as_str()) {
+        (200, _) => OK.into(),
+        (status, limit) => limit.map_or_else(|| status.to_string(), Into::into),
+    }
+}
+
+fn served(sandbox: &Sandbox) -> u64 {
+    sandbox.provider.tally(KEY).requests
+}
+
+fn play(sandbox: &Sandbox, key: &str, play: fn(usize) -> Line) {
+    sandbox.provider.account(key, |account| account.play = Some(play));
+}
