@@ -51,11 +51,15 @@ def work(request: dict[str, Any]) -> None:
 def main(questions: list[str]) -> None:
     for question in questions:
         body = {"model": "gpt-4o", "messages": [{"role": "user", "content": question}]}
-        send({"url": URL, "headers": {"content-type": "application/json"}, "body": json.dumps(body)})
+        send(
+            {"url": URL, "headers": {"content-type": "application/json"}, "body": json.dumps(body)}
+        )
 
     events = lines_for("events")
     while parked("list", agent=AGENT):
-        next(it for it in events if it and it["event"] == "quota-available" and it["agent"] == AGENT)
+        next(
+            it for it in events if it and it["event"] == "quota-available" and it["agent"] == AGENT
+        )
         while item := parked("claim", agent=AGENT, ready=True):
             if not send(item["request"]):
                 parked("release", id=item["id"])

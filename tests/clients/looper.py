@@ -4,6 +4,7 @@ Each argument after the first is one task and its API key. One that ends in `str
 for each how many replies it got, and the error that ended it. A tool always gives the same answer."""
 
 import json
+import os
 import ssl
 import sys
 from functools import cache
@@ -116,7 +117,7 @@ def bedrock(key):
 
     once = Config(retries={"total_max_attempts": 1}, region_name="us-east-1")
     keys = {"aws_access_key_id": key, "aws_secret_access_key": "stand-in-secret"}
-    return boto3.client("bedrock-runtime", config=once, **keys)
+    return boto3.client("bedrock-runtime", config=once, verify=os.environ["SSL_CERT_FILE"], **keys)
 
 
 for task in sys.argv[2:]:

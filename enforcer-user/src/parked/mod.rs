@@ -25,9 +25,11 @@ const MOST_IN_ALL: i64 = 100_000;
 /// Longer than an SDK goes on retrying.
 const LATE_RETRIES: Duration = Duration::from_secs(600);
 const LONGEST_LEASE: u64 = 7 * 24 * 3600;
-/// The items that a [`Filter`] lets through, given as `?1` to `?3`, at the time `?4`.
-const MATCHING: &str = "SELECT * FROM items WHERE (?1 IS NULL OR agent = ?1) AND (?2 IS NULL OR task = ?2) \
-                        AND (NOT ?3 OR ready_at <= ?4) AND expires_at > ?4";
+/// The items at the time `?1`. One is not ready before an older one that the same limit has refused.
+const LIVE: &str = "WITH waits AS (SELECT agent, cause, min(id) AS first FROM items \
+                    WHERE ready_at > ?1 AND expires_at > ?1 GROUP BY agent, cause), \
+                    live AS (SELECT items.*, ready_at <= ?1 AND (first IS NULL OR id < first) AS is_ready \
+                    FROM items LEFT JOIN waits USING (agent, cause) WHERE expires_at > ?1)";
 
 pub(crate) struct Lot(File);
 
@@ -78,6 +80,8 @@ impl Lot {
         rule: Parking,
         now: Timestamp,
     ) -> Result<Option<Stub>> {
+        let cause =
+            json!(["quota_scope", "quota_name", "quota_limit"].map(|key| &reason[key])).to_string();
         let (agent, digest, reason) = (work.agent.as_str(), work.digest(), reason.to_string());
         let (request, ready_at) =
             (serde_json::to_string(&work.request)?, ready_at.map(Timestamp::as_millisecond));
@@ -89,9 +93,9 @@ impl Lot {
             }
             let stale = "DELETE FROM items WHERE agent = ? AND digest = ? AND expires_at <= ?";
             db.execute(stale, params![agent, digest, now.as_millisecond()])?;
-            let again = "UPDATE items SET refusals = refusals + 1, reason = ?, ready_at = ? \
+            let again = "UPDATE items SET refusals = refusals + 1, reason = ?, cause = ?, ready_at = ? \
                          WHERE agent = ? AND digest = ? RETURNING id, parked_at";
-            let found = db.query_row(again, params![reason, ready_at, agent, digest], |row| row.try_into());
+            let found = db.query_row(again, params![reason, cause, ready_at, agent, digest], |row| row.try_into());
             if let Some((id, at)) = found.optional()? {
                 return Ok(Some(Stub { id, parked_at: Timestamp::from_millisecond(at)?, is_new: false }));
             }
@@ -100,9 +104,9 @@ impl Lot {
             let (task, lineage) = (work.task.as_ref().map(Name::as_str), json!(work.lineage).to_string());
             let [at, expires_at] = [now, now.checked_add(rule.ttl)?].map(Timestamp::as_millisecond);
             db.execute(
-                "INSERT INTO items (agent, digest, task, lineage, reason, size, parked_at, expires_at, ready_at) \
-                 VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                params![agent, digest, task, lineage, reason, size, at, expires_at, ready_at],
+                "INSERT INTO items (agent, digest, task, lineage, reason, cause, size, parked_at, expires_at, ready_at) \
+                 VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                params![agent, digest, task, lineage, reason, cause, size, at, expires_at, ready_at],
             )?;
             let id = db.last_insert_rowid();
             db.execute("INSERT INTO requests VALUES (?, ?)", params![id, request])?;
@@ -152,7 +156,7 @@ impl Lot {
     ) -> Result<Option<Item>> {
         let claimed = self.0.transact(|db| {
             let oldest =
-                select(db, "AND claimed_until <= ?4 ORDER BY id LIMIT 1", filter, now)?.pop();
+                select(db, "AND claimed_until <= ?1 ORDER BY id LIMIT 1", filter, now)?.pop();
             let Some(item) = oldest else { return Ok(None) };
             let until = now.checked_add(lease)?;
             db.execute(
@@ -195,14 +199,16 @@ impl Lot {
     }
 
     pub(crate) fn waiting(&self, now: Timestamp) -> Result<Vec<Waiting>> {
-        let query = "SELECT agent, count(*), max(max(ready_at, claimed_until)) FROM items \
-                     WHERE ready_at <= ?1 AND claimed_until <= ?1 AND expires_at > ?1 GROUP BY agent";
+        let query = format!(
+            "{LIVE} SELECT agent, count(*), max(max(ready_at, claimed_until)) FROM live \
+                     WHERE is_ready AND claimed_until <= ?1 GROUP BY agent"
+        );
         let read = |row: &rusqlite::Row| {
             let agent = Name::new(&row.get::<_, String>(0)?).map_err(anyhow::Error::msg)?;
             Ok(Waiting { agent, ready: row.get::<_, u32>(1)?.into(), since: row.get(2)? })
         };
         let all = self.0.transact(|db| {
-            db.prepare_cached(query)?.query_and_then([now.as_millisecond()], read)?.collect()
+            db.prepare_cached(&query)?.query_and_then([now.as_millisecond()], read)?.collect()
         });
         all.map(Option::unwrap_or_default)
     }
@@ -223,8 +229,10 @@ impl Lot {
 
 fn select(db: &Connection, rest: &str, filter: &Filter, now: Timestamp) -> Result<Vec<Item>> {
     let [agent, task] = [&filter.agent, &filter.task].map(|name| name.as_ref().map(Name::as_str));
-    let values = params![agent, task, filter.ready, now.as_millisecond()];
-    db.prepare_cached(&format!("{MATCHING} {rest}"))?
+    let values = params![now.as_millisecond(), agent, task, filter.ready];
+    let matching =
+        "(?2 IS NULL OR agent = ?2) AND (?3 IS NULL OR task = ?3) AND (NOT ?4 OR is_ready)";
+    db.prepare_cached(&format!("{LIVE} SELECT * FROM live WHERE {matching} {rest}"))?
         .query_and_then(values, |row| Item::read(row, now))?
         .collect()
 }

@@ -11,6 +11,8 @@ CREATE TABLE items (
     lineage       TEXT    NOT NULL,
     -- A JSON object, of the latest refusal.
     reason        TEXT    NOT NULL,
+    -- The limit in that.
+    cause         TEXT    NOT NULL,
     size          INTEGER NOT NULL,
     parked_at     INTEGER NOT NULL,
     expires_at    INTEGER NOT NULL,

@@ -67,6 +67,24 @@ fn a_full_agent_keeps_its_oldest_until_the_ttl_and_crowds_out_no_other() -> Resu
 }
 
 #[test]
+fn what_one_limit_has_refused_is_ready_in_its_order() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let lot = Lot::in_folder(folder.path());
+    for (body, limit, ready_at) in
+        [("1", "a", Some(6)), ("2", "a", Some(5)), ("3", "b", Some(5)), ("4", "c", None)]
+    {
+        lot.park(&work("a", body), &json!({"quota_limit": limit}), ready_at.map(at), RULE, at(0))?;
+    }
+    let ready =
+        |second| lot.list(&Filter { ready: true, ..Filter::default() }, at(second)).unwrap();
+    assert_eq!(
+        [4, 5, 6].map(|second| Vec::from_iter(ready(second).iter().map(|it| it.id))),
+        [&[][..], &[3], &[1, 2, 3]]
+    );
+    Ok(())
+}
+
+#[test]
 fn a_newer_format_is_refused_and_left_alone() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("parked.sqlite");

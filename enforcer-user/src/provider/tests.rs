@@ -1,3 +1,5 @@
+mod conduct;
+
 use std::io::Write as _;
 use std::sync::Arc;
 

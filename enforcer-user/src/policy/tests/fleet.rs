@@ -95,7 +95,7 @@ fn the_production_example_comes_to_what_it_says() {
     let policy = parse(include_str!("../../../../deploy/examples/production.yaml"));
     let limits =
         |agent: &str, schedules, spent| under(&policy.agents[agent].limits, schedules, spent);
-    let budgets = "usd-per-day $50, usd-per-month $200";
+    let budgets = "usd-per-day $50, usd-per-month $200, steps-per-task 50, tool-calls-per-task 50";
     assert_eq!(
         limits("researcher", &["off-peak"], &[]),
         format!("requests-per-minute 60, tokens-per-hour 200000, {budgets}")

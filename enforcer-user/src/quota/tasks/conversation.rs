@@ -50,7 +50,9 @@ impl Tasks {
         let any = |mark, hash| {
             own(mark, hash).or_else(|| self.table.find(self.alias(rules, Among::All, mark, hash)))
         };
-        let is_stopped = |entry: &Entry| rank_of(&entry.task, rules, now) == Rank::Stopped;
+        let is_stopped = |Entry { task, .. }: &Entry| {
+            task.trip.is_some() || rank_of(task, rules, now) == Rank::Stopped
+        };
         let is_recent =
             |Entry { task, .. }: &Entry| task.under_way != 0 || now - task.seen_at < A_REPEAT;
 
@@ -63,10 +65,8 @@ impl Tasks {
             any(Mark::Opening, opening)
                 .filter(|(_, it)| !is_first && transcript.messages > it.messages)
         };
-        let restart = || {
-            own(Mark::Opening, opening)
-                .filter(|(_, it)| is_first && it.task.trip.is_some() && is_stopped(it))
-        };
+        let restart =
+            || own(Mark::Opening, opening).filter(|(_, it)| is_first && it.task.trip.is_some());
         let found = next().map(|(key, _)| (key, true)).or_else(|| {
             let (key, entry) = repeat().or_else(branch).or_else(longer).or_else(restart)?;
             Some((key, transcript.messages > entry.messages))

@@ -3,7 +3,7 @@
 /// The likeness of two texts is judged by this many of their pairs of words.
 const SAMPLE: usize = 24;
 /// The part of those that near-identical texts have in common.
-const ALIKE: f64 = 0.6;
+const ALIKE: f64 = 0.66;
 
 /// Where a request stands in its conversation.
 #[derive(Clone, Debug, Default)]
