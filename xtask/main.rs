@@ -38,7 +38,7 @@ enum Task {
     },
     /// Measure what the hooks, metering and an idle daemon cost
     Bench {
-        /// Only `kernel` or `metered` mode, `containers` or `fleet`
+        /// Only `kernel` or `metered` mode, `containers`, `fleet` or `tasks`
         #[arg(value_name = "MODE")]
         only: Option<PathBuf>,
     },
@@ -103,6 +103,11 @@ fn run(task: Task) -> Result<()> {
     sh.change_dir(workspace()?);
     match task {
         Task::Demo => harness(sh, "dev", &["demo".into()]),
+        // It measures no speed, so it need not wait for an optimised build.
+        Task::Bench { only: Some(only) } if only == Path::new("fleet") => {
+            setup::python(sh)?;
+            harness(sh, "dev", &["bench".into(), only])
+        }
         Task::Bench { only } => {
             setup::python(sh)?;
             setup::other_clients(sh)?;

@@ -17,6 +17,7 @@ from typing import Any
 
 AGENT = "worker"
 URL = "https://api.openai.com/v1/chat/completions"
+NOT_STARTED = 125
 SOCKET = os.environ.get("ENFORCER_RUN_DIR", "/run/enforcer") + "/control.sock"
 
 
@@ -35,8 +36,10 @@ def parked(errand: str, **arguments: object) -> Any:
 
 
 def send(request: dict[str, Any]) -> bool:
+    """Returns False if it was refused. Any other failure is reported, and not tried again."""
     worker = ["enforcer", "run", "--agent", AGENT, "--", sys.executable, __file__, "--work"]
-    return subprocess.run(worker, input=json.dumps(request), text=True, check=False).returncode == 0
+    ended = subprocess.run(worker, input=json.dumps(request), text=True, check=False)
+    return ended.returncode not in (os.EX_TEMPFAIL, NOT_STARTED)
 
 
 def work(request: dict[str, Any]) -> None:
@@ -45,21 +48,20 @@ def work(request: dict[str, Any]) -> None:
     try:
         print(json.load(urllib.request.urlopen(call))["choices"][0]["message"]["content"])
     except urllib.error.HTTPError as error:
-        sys.exit(f"not served: {error.read().decode()}")
+        print("not served:", error.read().decode(), file=sys.stderr)
+        sys.exit(os.EX_TEMPFAIL if error.code == 429 else 1)
 
 
 def main(questions: list[str]) -> None:
     for question in questions:
         body = {"model": "gpt-4o", "messages": [{"role": "user", "content": question}]}
-        send(
-            {"url": URL, "headers": {"content-type": "application/json"}, "body": json.dumps(body)}
-        )
+        headers = {"content-type": "application/json"}
+        send({"url": URL, "headers": headers, "body": json.dumps(body)})
 
-    events = lines_for("events")
-    while parked("list", agent=AGENT):
-        next(
-            it for it in events if it and it["event"] == "quota-available" and it["agent"] == AGENT
-        )
+    events = ((it["event"], it.get("agent")) for it in lines_for("events") if it)
+    # An item that a task's cap has stopped is never ready, and is left for a person.
+    while any(item["ready_at"] for item in parked("list", agent=AGENT)):
+        next(event for event in events if event == ("quota-available", AGENT))
         while item := parked("claim", agent=AGENT, ready=True):
             if not send(item["request"]):
                 parked("release", id=item["id"])

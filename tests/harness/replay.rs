@@ -54,7 +54,7 @@ pub fn run(folder: &Path) -> Result<()> {
     }
     let tasks = &sandbox.stats("a")?["tasks"];
     println!("\nBreakers that warned: {}. That tripped: {}.", tasks["warned"], tasks["tripped"]);
-    ensure!(tasks["tripped"] == json!({}), "a breaker has tripped");
+    ensure!(tasks["tripped"] == json!({}) && tasks["warned"] == json!({}), "a breaker went off");
     ensure!(failures == 0, "{failures} exchanges failed");
     Ok(())
 }

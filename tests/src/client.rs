@@ -28,6 +28,8 @@ pub fn chat(characters: usize, tokens: usize) -> String {
 pub struct Connection {
     stream: BufReader<StreamOwned<ClientConnection, TcpStream>>,
     host: String,
+    /// Further lines of each request's head.
+    pub headers: String,
 }
 
 impl Connection {
@@ -41,7 +43,7 @@ impl Connection {
         socket.set_read_timeout(Some(crate::PATIENCE))?;
         let tls = ClientConnection::new(Arc::clone(config), host.to_owned().try_into()?)?;
         let stream = BufReader::with_capacity(64 * 1024, StreamOwned::new(tls, socket));
-        Ok(Self { stream, host: host.into() })
+        Ok(Self { stream, host: host.into(), headers: String::new() })
     }
 
     /// Returns the size of the reply's body, which must have a length. A refusal is an error.
@@ -72,9 +74,10 @@ impl Connection {
     /// Returns the reply's head.
     fn send(&mut self, path: &str, key: &str, body: &str) -> Result<Vec<u8>> {
         let request = format!(
-            "POST {path} HTTP/1.1\r\nHost: {}\r\nAuthorization: Bearer {key}\r\n\
+            "POST {path} HTTP/1.1\r\nHost: {}\r\nAuthorization: Bearer {key}\r\n{}\
              Content-Type: application/json\r\nContent-Length: {}\r\n\r\n{body}",
             self.host,
+            self.headers,
             body.len()
         );
         self.stream.get_mut().write_all(request.as_bytes())?;

@@ -115,12 +115,25 @@ impl Lot {
         stub.map(Option::flatten)
     }
 
-    /// The provider has served the work after all, so nobody is to do it again.
-    pub(crate) fn withdraw(&self, work: &Work) -> Result<()> {
-        let (agent, digest) = (work.agent.as_str(), work.digest());
-        let delete = "DELETE FROM items WHERE agent = ? AND digest = ?";
+    pub(crate) fn has_any_of(&self, agent: &Name) -> Result<bool> {
+        let any = "SELECT 1 FROM items WHERE agent = ?";
         self.0
-            .transact(|db| Ok(db.prepare_cached(delete)?.execute(params![agent, digest])?))
+            .transact(|db| Ok(db.prepare_cached(any)?.exists([agent.as_str()])?))
+            .map(Option::unwrap_or_default)
+    }
+
+    /// The provider has begun to serve the work after all. Whoever has claimed it says when it is done.
+    pub(crate) fn withdraw(&self, work: &Work, now: Timestamp) -> Result<()> {
+        let (agent, digest) = (work.agent.as_str(), work.digest());
+        let delete = "DELETE FROM items WHERE agent = ? AND digest = ? AND claimed_until <= ?";
+        self.0
+            .transact(|db| {
+                Ok(db.prepare_cached(delete)?.execute(params![
+                    agent,
+                    digest,
+                    now.as_millisecond()
+                ])?)
+            })
             .map(drop)
     }
 

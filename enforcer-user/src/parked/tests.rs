@@ -85,6 +85,20 @@ fn what_one_limit_has_refused_is_ready_in_its_order() -> Result<()> {
 }
 
 #[test]
+fn work_that_is_served_is_taken_out_unless_it_is_claimed() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let lot = Lot::in_folder(folder.path());
+    assert_eq!(
+        [park(&lot, "a", "x", 0)?, park(&lot, "a", "y", 0)?, claim(&lot, 0)],
+        [1, 2, 1].map(Some)
+    );
+    ["x", "y"].into_iter().try_for_each(|body| lot.withdraw(&work("a", body), at(1)))?;
+    assert_eq!([lot.acknowledge(1, at(2))?, lot.acknowledge(2, at(2))?], [true, false]);
+    assert_eq!(park(&lot, "a", "x", 3)?, None);
+    Ok(())
+}
+
+#[test]
 fn a_newer_format_is_refused_and_left_alone() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("parked.sqlite");

@@ -6,7 +6,8 @@ use enforcer_common::Meter;
 use enforcer_common::account::Mode;
 
 use super::{
-    Agent, Agents, Condition, Kind, LimitKey, Limits, Name, Policy, Portion, Provider, Scope,
+    Agent, Agents, Cap, Condition, Kind, LimitKey, Limits, Name, Policy, Portion, Provider,
+    Runaway, Scope,
 };
 use crate::text::list;
 
@@ -150,6 +151,13 @@ impl Policy {
             (
                 those(&|_, agent| !agent.mode.is_metered() && agent.parking.is_some()),
                 "nothing is parked, because the kernel cannot read a request; `parked` needs `mode: metered`",
+            ),
+            (
+                those(&|name, agent| {
+                    agent.tripwires.set_to_trip().any(|kind| kind == Runaway::NearStepLimit)
+                        && self.caps_on(name, agent).iter().all(|(_, caps)| caps.of(Cap::Steps).is_none())
+                }),
+                "it has no `steps-per-task`, so its `near-step-limit` breaker has no effect",
             ),
             (those(&never_slows), "no budget for a day or a month applies, so `when-spent` has no effect"),
             (

@@ -25,7 +25,7 @@ pub(crate) enum Runaway {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Action {
     Warn,
-    /// Trips only where the task cannot be polling, and else warns.
+    /// Warns, and trips only on a loop that is longer than polling is likely to be.
     Auto,
     Trip,
 }
@@ -66,6 +66,10 @@ impl Runaway {
         }
     }
 
+    pub(crate) fn is_a_loop(self) -> bool {
+        matches!(self, Self::RepeatedCall | Self::Oscillation | Self::NoProgress)
+    }
+
     fn keys(self) -> &'static [&'static str] {
         match self {
             Self::RepeatedCall | Self::Oscillation | Self::NoProgress => {
@@ -82,7 +86,7 @@ impl Runaway {
     /// agent hears of it.
     fn usual(self) -> Tripwire {
         let (action, amount, percent, window, cooldown) = match self {
-            Self::RepeatedCall => (Action::Warn, 3, 0, 0, 300),
+            Self::RepeatedCall => (Action::Auto, 3, 0, 0, 300),
             Self::Oscillation => (Action::Auto, 6, 0, 0, 300),
             Self::NoProgress => (Action::Warn, 8, 0, 0, 300),
             Self::TokenSpike => (Action::Warn, 50_000, 0, 60, 30),
@@ -160,7 +164,7 @@ impl TripwireSettings {
         let layer = &mut self.0[kind as usize];
         let action = |field: &Field| {
             let names = [("warn", Action::Warn), ("trip", Action::Trip), ("auto", Action::Auto)];
-            field.one_of(&names[..if kind == Runaway::Oscillation { 3 } else { 2 }]).map(Some)
+            field.one_of(&names[..if kind.is_a_loop() { 3 } else { 2 }]).map(Some)
         };
         if !field.is_map() {
             let switch = field.switch().ok();

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use http::request::Parts;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use serde_json::value::to_raw_value;
 
 use super::json::Object;
 use super::transcript::{MESSAGES, SYSTEM};
@@ -22,17 +23,18 @@ const HEADERS: [&str; 7] = [
 ];
 const PARAMETERS: [&str; 3] = ["alt", "api-version", "beta"];
 /// Where a body has the credentials of an MCP server, a data source or the provider behind a gateway.
-const SECRETS: [&str; 9] = [
+const SECRETS: [&str; 8] = [
     "authorization",
     "authentication",
     "authconfig",
-    "apikey",
     "headers",
     "secret",
     "password",
     "credentials",
-    "accesskey",
+    "connectionstring",
 ];
+/// The keys below these are a schema's own names.
+const SCHEMAS: [&str; 3] = ["properties", "$defs", "definitions"];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Keepsake {
@@ -45,20 +47,31 @@ pub(crate) struct Keepsake {
 
 impl Keepsake {
     const LARGEST: usize = 32 << 20;
+    /// All but the messages is built into trees, which take many times its size.
+    const LARGEST_REST: usize = 2 << 20;
 
     /// `None` unless it asks for work, in JSON of up to 32 MiB. `origin` is the URL up to the path.
     pub(crate) fn of(request: &Request, head: &Parts, origin: &str) -> Option<Self> {
         let is_work = request.order.kind != Kind::Free && request.plain.len() <= Self::LARGEST;
-        let mut body = str::from_utf8(&request.plain).ok().filter(|_| is_work)?.to_owned();
-        for (key, raw) in Object::parse(&request.plain)?.entries() {
-            if MESSAGES.contains(&key) || SYSTEM.contains(&key) {
-                continue;
-            }
+        let text = str::from_utf8(&request.plain).ok().filter(|_| is_work)?;
+        let object = Object::parse(&request.plain)?;
+        let (mut scrubbed, mut left) = (BTreeMap::new(), Self::LARGEST_REST);
+        for (key, raw) in
+            object.entries().filter(|(key, _)| !MESSAGES.contains(key) && !SYSTEM.contains(key))
+        {
+            left = left.checked_sub(raw.get().len())?;
             let mut value = serde_json::from_str(raw.get()).ok()?;
             if scrub(key, &mut value) {
-                body = Object::parse(body.as_bytes())?.with(&[key], &value.to_string());
+                scrubbed.insert(key, to_raw_value(&value).ok()?);
             }
         }
+        let body = if scrubbed.is_empty() {
+            text.into()
+        } else {
+            let entries =
+                object.entries().map(|(key, raw)| (key, scrubbed.get(key).map_or(raw, |it| it)));
+            serde_json::to_string(&BTreeMap::from_iter(entries)).ok()?
+        };
         let pairs = head.uri.query().unwrap_or_default().split('&');
         let query = Vec::from_iter(
             pairs.filter(|it| it.split_once('=').is_some_and(|(key, _)| PARAMETERS.contains(&key))),
@@ -81,14 +94,21 @@ impl Keepsake {
 /// Puts `null` in the place of each secret. Returns whether there was any.
 fn scrub(key: &str, value: &mut Value) -> bool {
     let word = key.to_ascii_lowercase().replace(['_', '-'], "");
-    let is_secret = word.ends_with("token") || SECRETS.iter().any(|secret| word.contains(secret));
+    let is_secret = word.ends_with("token")
+        || (word.ends_with("key") && word != "promptcachekey")
+        || SECRETS.iter().any(|secret| word.contains(secret));
     match value {
         Value::String(_) | Value::Object(_) if is_secret => {
             *value = Value::Null;
             true
         }
-        // A schema's keys are the names of a tool's parameters.
-        Value::Object(_) if key == "properties" => false,
+        Value::String(url) if word.ends_with("url") && url.contains(['?', '@']) => {
+            let (scheme, rest) = url.split_once("://").unwrap_or_default();
+            let rest = rest.split('?').next().unwrap_or_default();
+            *url = format!("{scheme}://{}", rest.rsplit('@').next().unwrap_or_default());
+            true
+        }
+        Value::Object(_) if SCHEMAS.contains(&key) => false,
         Value::Object(entries) => {
             entries.iter_mut().fold(false, |any, (key, value)| scrub(key, value) | any)
         }

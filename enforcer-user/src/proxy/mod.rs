@@ -263,7 +263,9 @@ impl Proxy {
     }
 
     pub(crate) fn resume_tasks_of(&self, agent: &Name) {
-        self.shared.roster.tasks.lock().resume(agent);
+        if let Some(terms) = self.shared.view().agents.values().find(|it| it.name == *agent) {
+            self.shared.roster.tasks.lock().resume(&terms.rules);
+        }
     }
 
     pub(crate) fn report_on_tasks(&self, now: Nanos) -> BTreeMap<Name, Report> {

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::attempt::{Attempt, Draft, Sent};
 use super::caller::{LINEAGE, TASK, USER};
 use crate::parked::{Lot, Work};
-use crate::policy::{Kind, Parking};
+use crate::policy::{Kind, Name, Parking};
 use crate::provider::{Keepsake, Refusal, Why};
 use crate::telemetry::Event;
 
@@ -28,7 +28,11 @@ pub(super) async fn review(
     let (shared, agent) = (attempt.payer.shared, &attempt.payer.terms.name);
     let (reason, wait) = match outcome {
         Ok(Sent::Replying(reply)) if reply.status().is_success() => {
-            if let Err(error) = on_disk(attempt, draft, |lot, work| lot.withdraw(work)).await {
+            let withdrawal = on_disk(attempt, draft, |lot, request| {
+                let work = lot.has_any_of(&request.agent)?.then(|| request.work()).flatten();
+                work.map_or(Ok(()), |work| lot.withdraw(&work, Timestamp::now()))
+            });
+            if let Err(error) = withdrawal.await {
                 shared
                     .note(format!("agent {agent}: served requests may still be parked: {error:#}"));
             }
@@ -47,12 +51,11 @@ pub(super) async fn review(
     };
     let (now, task_id) = (Timestamp::now(), draft.step.task.clone());
     let ready_at = wait.and_then(|wait| now.checked_add(wait).ok());
-    let stub = match on_disk(attempt, draft, move |lot, work| {
-        lot.park(work, &reason, ready_at, rule, now)
-    })
-    .await
-    {
-        Ok(Some(Some(stub))) => stub,
+    let parking = on_disk(attempt, draft, move |lot, request| {
+        request.work().map_or(Ok(None), |work| lot.park(&work, &reason, ready_at, rule, now))
+    });
+    let stub = match parking.await {
+        Ok(Some(stub)) => stub,
         Ok(_) => return,
         Err(error) => {
             return shared
@@ -81,36 +84,43 @@ fn reason_of(refusal: &Refusal) -> (Value, Option<Duration>) {
     (reason, if is_the_agents { Some(SOON) } else { refusal.retry_after().or(refusal.lifts_in) })
 }
 
-/// `None` for a request that cannot be kept.
 async fn on_disk<T: Send + 'static>(
     Attempt { session, payer }: Attempt<'_>,
     draft: Draft,
-    change: impl FnOnce(&Lot, &Work) -> Result<T> + Send + 'static,
-) -> Result<Option<T>> {
+    change: impl FnOnce(&Lot, Request) -> Result<T> + Send + 'static,
+) -> Result<T> {
     // One agent's flood of refusals waits in a line of its own.
     let turn = Arc::clone(&session.tenancy.parking).acquire_owned().await?;
-    let (lot, origin, agent) =
-        (Arc::clone(&payer.shared.lot), session.origin(), payer.terms.name.clone());
+    let request = Request { agent: payer.terms.name.clone(), origin: session.origin(), draft };
+    let lot = Arc::clone(&payer.shared.lot);
     let work = tokio::task::spawn_blocking(move || {
         let _turn = turn;
-        let Draft { head, request, caller, step, .. } = &draft;
-        let Some(mut request) = Keepsake::of(request, head, &origin) else { return Ok(None) };
-        let lineage = caller.lineage.as_ref().map(|it| it.ids().to_vec()).unwrap_or_default();
-        let ids = Vec::from_iter(lineage.iter().map(|id| id.as_str()));
+        change(&lot, request)
+    });
+    work.await.context("the daemon is stopping")?
+}
+
+struct Request {
+    agent: Name,
+    origin: String,
+    draft: Draft,
+}
+
+impl Request {
+    /// `None` if it cannot be kept. Sent again with these headers, it is in the same task.
+    fn work(self) -> Option<Work> {
+        let Draft { head, request, caller, step, .. } = self.draft;
+        let mut request = Keepsake::of(&request, &head, &self.origin)?;
+        let lineage = caller.lineage.map(|it| it.ids().to_vec()).unwrap_or_default();
+        let mut ids = Vec::from_iter(lineage.iter().map(Name::to_string));
         let own = [
-            (TASK, ids.last().map(|&id| id.into())),
-            (
-                LINEAGE,
-                ids.split_last()
-                    .map(|(_, ancestors)| ancestors.join(","))
-                    .filter(|it| !it.is_empty()),
-            ),
-            (USER, caller.user_id.clone()),
+            (TASK, ids.pop()),
+            (LINEAGE, (!ids.is_empty()).then(|| ids.join(","))),
+            (USER, caller.user_id),
         ];
         request
             .headers
             .extend(own.into_iter().filter_map(|(name, value)| Some((name.into(), value?))));
-        change(&lot, &Work { agent, task: step.task.clone(), lineage, request }).map(Some)
-    });
-    work.await.context("the daemon is stopping")?
+        Some(Work { agent: self.agent, task: step.task.clone(), lineage, request })
+    }
 }

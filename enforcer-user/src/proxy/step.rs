@@ -44,9 +44,10 @@ pub(super) struct Step {
 
 /// What one try has set aside of its task's caps. It is replaced by `bill` when this is dropped.
 pub(super) struct Stake {
-    pub(super) step: Arc<Step>,
+    step: Arc<Step>,
     held: Amount,
     pub(super) bill: Bill,
+    pub(super) ending: Ending,
 }
 
 impl Step {
@@ -106,12 +107,14 @@ impl Step {
         let usd = call.bound.with_limit(call.bound.output_limit).usd;
         let held = Amount { input: call.likely_input, output: 0, usd };
         tasks.hold(&self.visit, held);
-        Ok(Stake { step: Arc::clone(self), held, bill: Bill::default() })
+        Ok(Stake { step: Arc::clone(self), held, bill: Bill::default(), ending: Ending::Unheard })
     }
 
     /// For a call that is under way whatever its task says.
     pub(super) fn stake_nothing(self: &Arc<Self>) -> Stake {
-        Stake { step: Arc::clone(self), held: Amount::default(), bill: Bill::default() }
+        let held = Amount::default();
+        self.shared.roster.tasks.lock().hold(&self.visit, held);
+        Stake { step: Arc::clone(self), held, bill: Bill::default(), ending: Ending::Unheard }
     }
 
     /// Waits for `turn`, unless another call of the tree is refused or trips a breaker meanwhile.
@@ -239,7 +242,16 @@ impl Drop for Step {
 impl Drop for Stake {
     fn drop(&mut self) {
         let Step { shared, visit, .. } = &*self.step;
-        shared.roster.tasks.lock().settle(visit, self.held, &self.bill, host::boot_time());
+        shared.roster.tasks.lock().settle(
+            visit,
+            self.held,
+            &self.bill,
+            self.ending,
+            host::boot_time(),
+        );
+        if self.ending != Ending::Unheard {
+            self.step.note(self.ending);
+        }
     }
 }
 

@@ -128,8 +128,7 @@ impl Tab {
         for ((payer, stake), part) in
             [(&mut self.admitted, &mut self.stake)].into_iter().chain(riders).zip(parts)
         {
-            (payer.bill, stake.bill) = (part, part);
-            stake.step.note(ending);
+            (payer.bill, stake.bill, stake.ending) = (part, part, ending);
         }
     }
 }

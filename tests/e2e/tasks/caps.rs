@@ -74,10 +74,16 @@ fn calls_at_once_cannot_take_a_task_past_its_dollars_and_tokens_stop_it_too() ->
 fn tasks_at_once_are_counted_for_an_agent_and_for_a_user() -> Result<()> {
     let sandbox = Sandbox::new()?;
     let users = "users: {'*': {limits: {concurrent-tasks: 1}}}";
-    let (_daemon, [mut a, mut b, _]) = start(&sandbox, "limits: {concurrent-tasks: 2}", users)?;
+    let (_daemon, [mut a, mut b, mut c]) = start(&sandbox, "limits: {concurrent-tasks: 2}", users)?;
     // A conversation whose model has called no tool is over.
     assert_eq!(verdicts(&mut a, ["1", "2", "3"].map(ask)), "ok ok ok");
     assert_eq!(verdicts(&mut a, ["x", "y", "z", "x sub"].map(within)), "ok ok concurrent-tasks ok");
+    let traced = (1..5).map(|step| {
+        turn("traced", step, json!({}))
+            .with("traceparent", &format!("00-{step:032x}-{step:016x}-01"))
+    });
+    play(&sandbox, KEY, |step| Line::calls("read_file", json!(step)));
+    assert_eq!(verdicts(&mut c, traced), "ok ok ok ok", "a conversation takes its place along");
     let of = |task, user| within(task).with("x-user-id", user);
     assert_eq!(
         verdicts(&mut b, [of("p", "ada"), of("q", "ada"), of("q", "bob")]),

@@ -8,6 +8,7 @@ use enforcer_tests::sandbox::{self, Sandbox};
 use serde_json::Value;
 
 const SLICE: Duration = Duration::from_millis(400);
+pub(super) const FRESH_IDS: u32 = 250_000;
 const CHAT: &str = "/v1/chat/completions";
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -16,6 +17,8 @@ enum Work {
     NewConnections,
     Bulk,
     FirstByte,
+    /// So many calls in all, each with an id and a prompt of its own.
+    FreshIds,
 }
 
 #[derive(clap::Args)]
@@ -56,6 +59,12 @@ impl Load {
         let began = Instant::now();
         let call_in_a_loop = |mut connection: Connection| {
             let mut calls = 0;
+            while self.work == Work::FreshIds && calls < FRESH_IDS / self.threads as u32 {
+                let id = fastrand::u128(..).to_string();
+                connection.headers = format!("X-Task-Id: {id}\r\n");
+                connection.post(path, "a", &chat(4, 1).replace("word", &id))?;
+                calls += 1;
+            }
             while began.elapsed() < SLICE {
                 if self.work == Work::NewConnections {
                     connection = open()?;

@@ -4,6 +4,7 @@ mod containers;
 mod kernel;
 pub mod load;
 mod metered;
+mod tasks;
 
 use anyhow::Result;
 
@@ -13,6 +14,7 @@ agents:
   a:
     cgroup: ~/a
     estimate: {model: gpt-4o}
+    breakers: {token-burn: {tokens: 1000B}}
     limits: {connections-per-second: 1M, requests-per-minute: 100M, bytes-per-second: 100GB,
              tokens-per-day: 1000B, usd-per-day: 100M, usd-per-month: 500M}
 ";
@@ -23,11 +25,13 @@ pub enum Mode {
     Metered,
     Containers,
     Fleet,
+    Tasks,
 }
 
 pub fn run(only: Option<Mode>) -> Result<()> {
     // Kernel mode goes last, since it stays on one core.
-    let all: [(_, fn() -> _); 4] = [
+    let all: [(_, fn() -> _); 5] = [
+        (Mode::Tasks, tasks::run),
         (Mode::Fleet, fleet),
         (Mode::Containers, containers::run),
         (Mode::Metered, metered::run),

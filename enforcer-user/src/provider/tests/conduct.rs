@@ -85,8 +85,8 @@ fn a_keepsake_has_its_prompt_and_its_schemas_and_no_secrets() {
     let body = |secret: Value| {
         json!({
             "messages": [{"content": {"password": "in a prompt"}}], "max_tokens": 5, "api_key": secret,
-            "mcp_servers": [{"authorization_token": secret}],
-            "tools": [{"parameters": {"properties": {"api_key": {"type": "string"}}}}],
+            "mcp_servers": [{"authorization_token": secret, "url": if secret.is_null() { "https://a.test/mcp" } else { "https://u:hush@a.test/mcp?k=hush" }}],
+            "tools": [{"parameters": {"properties": {"api_key": {"type": "string"}}, "$defs": {"Credentials": {}}}}],
         })
     };
     let kept =

@@ -127,7 +127,7 @@ fn in_kernel<'a>(world: &'a World, kept: &mut Option<Connection<'a>>, now: Nanos
     let is_new = kept.is_none();
     let connection = kept.get_or_insert_with(|| Connection::dial(world));
     connection.now = now;
-    let has_begun = !is_new || connection.send(&client_hello(NAME, &[])) == Verdict::Pass;
+    let has_begun = !is_new || connection.send(&HELLO) == Verdict::Pass;
     if is_new && has_begun {
         connection.finish_handshake();
     }

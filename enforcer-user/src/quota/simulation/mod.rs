@@ -9,6 +9,7 @@ mod pushback;
 mod sharing;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::LazyLock;
 use std::sync::atomic::Ordering::Relaxed;
 
 use enforcer_common::account::Account;
@@ -24,6 +25,8 @@ const START: Nanos = Nanos::from_secs(1000);
 const STEP: Nanos = Nanos::from_millis(10);
 const FIRST_RESEND: Nanos = Nanos::from_millis(200);
 const LATENCY: Nanos = Nanos::from_millis(300);
+
+static HELLO: LazyLock<Vec<u8>> = LazyLock::new(|| client_hello(NAME, &[]));
 
 impl Store for World {
     fn find_account(&self, id: AccountId) -> Option<&Account> {
@@ -254,8 +257,6 @@ impl<'a> Fleet<'a> {
     }
 
     fn send_in_kernel(&mut self, mut call: KernelCall<'a>) {
-        static HELLO: std::sync::LazyLock<Vec<u8>> =
-            std::sync::LazyLock::new(|| client_hello(NAME, &[]));
         self.world.caller.store(id_of(call.agent).0, Relaxed);
         call.connection.now = self.now + Nanos(self.random.u64(..1000));
         let mut verdict = if call.is_new { call.connection.send(&HELLO) } else { Verdict::Pass };

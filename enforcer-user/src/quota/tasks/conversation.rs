@@ -46,12 +46,15 @@ impl Tasks {
             .earlier
             .iter()
             .map(|&end| if end == transcript.opening { opening } else { end });
+        let is_stopped = |Entry { task, .. }: &Entry| {
+            task.trip.is_some() || rank_of(task, rules, now) == Rank::Stopped
+        };
+        // A first call that was stopped with no id stays so with any.
+        let with_no_id = self.table.find(self.alias(rules, Among::Own(None), Mark::End, opening));
+        let tree = tree.filter(|_| !is_first || with_no_id.is_none_or(|(_, it)| !is_stopped(it)));
         let own = |mark, hash| self.table.find(self.alias(rules, Among::Own(tree), mark, hash));
         let any = |mark, hash| {
             own(mark, hash).or_else(|| self.table.find(self.alias(rules, Among::All, mark, hash)))
-        };
-        let is_stopped = |Entry { task, .. }: &Entry| {
-            task.trip.is_some() || rank_of(task, rules, now) == Rank::Stopped
         };
         let is_recent =
             |Entry { task, .. }: &Entry| task.under_way != 0 || now - task.seen_at < A_REPEAT;
@@ -81,7 +84,8 @@ impl Tasks {
         let aliases = Vec::from_iter(aliases);
         self.conversations += 1;
         let (key, has_grown) = found.unwrap_or((self.key(self.conversations), false));
-        let entry = self.table.take_out(key, || Task::new(Name::of_conversation(key.0), rules));
+        let entry =
+            self.table.take_out(key, || Task::new(Name::of_conversation(key.0), rules, now));
         (entry.messages, entry.task.is_within_a_tree) = (transcript.messages, tree.is_some());
         self.table.rename(key, aliases);
         (key, has_grown)

@@ -47,6 +47,13 @@ impl Crowds {
         (seats.len() as u64 >= most).then(|| waits.min().unwrap_or(Nanos::FOREVER))
     }
 
+    /// The task has gone on under another name.
+    pub(super) fn vacate(&mut self, scope: &Scope, task: Key) {
+        if let Some(seat) = self.0.get_mut(scope).and_then(|seats| seats.get_mut(&task)) {
+            seat.until = Nanos::ZERO;
+        }
+    }
+
     pub(super) fn enter(&mut self, scope: &Scope, task: Key) {
         self.0.entry(scope.clone()).or_default().entry(task).or_default().calls += 1;
     }

@@ -1,6 +1,4 @@
-//! Why a task's call may not go on, and what is said of its breakers.
-
-use std::collections::BTreeMap;
+//! Why a task's call may not go on.
 
 use enforcer_common::Nanos;
 
@@ -42,25 +40,4 @@ impl Halt {
     pub(super) fn cap(task: &Name, cap: Cap, why: &str) -> Self {
         Self::wait(task, cap.key(), why, Nanos::FOREVER)
     }
-}
-
-/// A breaker has warned of a task, or tripped.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Alarm {
-    pub(crate) task: Name,
-    pub(crate) kind: Runaway,
-    pub(crate) has_tripped: bool,
-    /// What the task has done.
-    pub(crate) sign: String,
-    /// The agent's last alarm of this kind is not just before it.
-    pub(crate) is_news: bool,
-}
-
-/// One agent's tasks.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Report {
-    /// How often each breaker has warned, and tripped.
-    pub(crate) alarms: BTreeMap<Runaway, [u64; 2]>,
-    /// A few of those that can make no call now.
-    pub(crate) stopped: Vec<Halt>,
 }

@@ -6,7 +6,11 @@ const MOST_IDS: usize = 32;
 
 /// The ids from the root of a task down to the caller. Never empty.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Lineage(Vec<Name>);
+pub(crate) struct Lineage {
+    ids: Vec<Name>,
+    /// A client library may have made it up, for this one call.
+    pub(super) is_a_trace: bool,
+}
 
 impl Lineage {
     /// From `X-Lineage`, `X-Task-Id` and `traceparent`. A trace that cannot be read is none, as its
@@ -27,18 +31,18 @@ impl Lineage {
             return Err(format!(
                 "X-Lineage and X-Task-Id can have at most {MOST_IDS} ids together"
             ));
-        } else if ids.is_empty() {
-            ids.extend(trace_id(trace));
         }
-        Ok((!ids.is_empty()).then_some(Self(ids)))
+        let is_a_trace = ids.is_empty();
+        ids.extend(trace_id(trace).filter(|_| is_a_trace));
+        Ok((!ids.is_empty()).then_some(Self { ids, is_a_trace }))
     }
 
     pub(crate) fn task(&self) -> &Name {
-        &self.0[0]
+        &self.ids[0]
     }
 
     pub(crate) fn ids(&self) -> &[Name] {
-        &self.0
+        &self.ids
     }
 }
 

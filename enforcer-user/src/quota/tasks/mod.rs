@@ -3,6 +3,7 @@
 //! A call belongs to its conversation, and to the tree that its headers name, if they name one. Each of
 //! the two is a task, and the call has to satisfy both. So a header can only add to what limits it.
 
+mod alarms;
 mod conversation;
 mod crowds;
 mod halt;
@@ -14,27 +15,27 @@ mod task;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::hash::{BuildHasher as _, Hash, RandomState};
 use std::sync::Arc;
 
 use enforcer_common::Nanos;
 
-pub(crate) use halt::{Alarm, Halt, Hindrance, Report};
+pub(crate) use alarms::{Alarm, Report};
+pub(crate) use halt::{Halt, Hindrance};
 pub(crate) use lineage::Lineage;
 pub(crate) use signs::Velocity;
 pub(crate) use sketch::{Digest, Output, Sketch, Sketcher, Transcript};
 
+use self::alarms::Alarms;
 use self::crowds::Crowds;
 use self::table::{Entry, Key, Rank, Table};
-use self::task::{Finding, Task, Trip, Wait};
+use self::task::{Task, Trip, Wait};
 use super::{Amount, Bill, Bound};
-use crate::policy::{Cap, Caps, Name, Runaway, Scope, Tripwires};
+use crate::policy::{Cap, Caps, Name, Scope, Tripwires};
 
 /// A task that may have more to do counts as active for this long after a call.
 const BETWEEN_CALLS: Nanos = Nanos::from_secs(60);
-const OLD_NEWS: Nanos = Nanos::from_secs(10);
-const MOST_REPORTED: usize = 20;
 
 /// Whose share of the memory a task takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -94,6 +95,8 @@ pub(crate) struct Visit {
     /// The tasks whose half-open breaker it probes.
     probes: [Option<Key>; 2],
     is_seated: bool,
+    /// Its task stays active after it, whatever the model replies.
+    lingers: bool,
     news: Sketch,
     has_grown: bool,
 }
@@ -112,8 +115,7 @@ pub(crate) enum Ending {
 pub(crate) struct Tasks {
     table: Table,
     crowds: Crowds,
-    /// By agent: how often each breaker has warned and tripped, and when it was last news.
-    alarms: HashMap<Name, BTreeMap<Runaway, [(u64, Nanos); 2]>>,
+    alarms: Alarms,
     secret: RandomState,
     conversations: u64,
 }
@@ -138,7 +140,7 @@ impl Tasks {
         let Visitor { rules, lineage, transcript, is_step, route } = visitor;
         let tree = lineage.map(|lineage| {
             let key = self.key((&rules.circle, lineage.task()));
-            self.table.take_out(key, || Task::new(lineage.task().clone(), rules));
+            self.table.take_out(key, || Task::new(lineage.task().clone(), rules, now));
             key
         });
         let (conversation, has_grown) =
@@ -151,18 +153,23 @@ impl Tasks {
             route,
             probes: [None; 2],
             is_seated: false,
+            lingers: lineage.is_some_and(|it| !it.is_a_trace),
             news: transcript.map(|it| it.news).unwrap_or_default(),
             has_grown: has_grown == Some(true),
         };
+        let entry = conversation.and_then(|key| self.table.get_mut(key));
+        let seat = entry.and_then(|it| std::mem::replace(&mut it.task.seat, visit.task()));
+        if let Some(old) = seat.filter(|&old| Some(old) != visit.task()) {
+            rules.crowds.iter().for_each(|(scope, _)| self.crowds.vacate(scope, old));
+        }
         let halt = self.examine(&visit, lineage, now);
         let halt = halt.map(|halt| self.in_name_of(&visit, halt));
         for (key, probe) in visit.keys().zip(&mut visit.probes) {
             let Some(Entry { task, .. }) = self.table.get_mut(key) else { continue };
-            (task.seen_at, task.under_way) = (now, task.under_way + 1);
-            task.steps += u64::from(is_step);
+            task.under_way += 1;
             task.agent.clone_from(&rules.agent);
             // Only a model's reply shows whether the task has changed its ways.
-            let tells = |trip: &Trip| is_step || trip.kind == Runaway::Failures;
+            let tells = |trip: &Trip| is_step || !trip.kind.is_a_loop();
             if let Some(trip) = task.trip.as_deref_mut().filter(|it| halt.is_none() && tells(it)) {
                 (trip.is_probed, *probe) = (true, Some(key));
             }
@@ -195,19 +202,32 @@ impl Tasks {
     pub(crate) fn room_for(&self, visit: &Visit, bound: &Bound) -> Result<u64, Halt> {
         let mut tasks = visit.keys().filter_map(|key| self.table.get(key));
         let limit = tasks.try_fold(bound.output_limit, |lowest, Entry { task, .. }| {
-            task.room_for(&Bound { output_limit: lowest, ..*bound }, &visit.rules)
+            task.room_for(&Bound { output_limit: lowest, ..*bound }, visit.is_step, &visit.rules)
         });
         limit.map_err(|halt| self.in_name_of(visit, halt))
     }
 
     pub(crate) fn hold(&mut self, visit: &Visit, amount: Amount) {
-        self.each(visit, |task| task.held = task.held.combine(amount, u64::wrapping_add));
+        self.each(visit, |task| {
+            task.held = task.held.combine(amount, u64::wrapping_add);
+            task.steps_held += u64::from(visit.is_step);
+        });
     }
 
-    pub(crate) fn settle(&mut self, visit: &Visit, held: Amount, bill: &Bill, now: Nanos) {
+    /// Ends one try, which [`Self::hold`] has begun.
+    pub(crate) fn settle(
+        &mut self,
+        visit: &Visit,
+        held: Amount,
+        bill: &Bill,
+        ending: Ending,
+        now: Nanos,
+    ) {
         self.each(visit, |task| {
             task.held = task.held.combine(held, u64::wrapping_sub);
-            task.charge(bill, &visit.rules, now);
+            task.steps_held -= u64::from(visit.is_step);
+            task.steps += u64::from(visit.is_step && matches!(ending, Ending::Served(_)));
+            task.charge(bill, visit.is_step, &visit.rules, now);
         });
     }
 
@@ -258,23 +278,23 @@ impl Tasks {
         for key in visit.keys() {
             let Some(Entry { task, .. }) = self.table.get_mut(key) else { continue };
             let is_probe = visit.probes.contains(&Some(key));
-            task.steps -= u64::from(visit.is_step && !matches!(ending, Ending::Served(_)));
             if ending != Ending::Unheard {
+                task.seen_at = now;
                 let found = task.judge(ending, is_probe, &loops, &visit.rules, now).into_iter();
-                findings.extend(found.map(|it| ((it.kind, it.trips_until.is_some()), it)));
+                findings.extend(found.map(|it| ((it.kind, it.has_tripped), it)));
             } else if let Some(Trip { is_probed, .. }) =
                 task.trip.as_deref_mut().filter(|_| is_probe)
             {
                 *is_probed = false;
             }
-            (task.seen_at, task.under_way) = (now, task.under_way - 1);
+            task.under_way -= 1;
         }
         if let Some(entry) = visit.conversation.and_then(|key| self.table.get_mut(key)) {
             entry.loops = loops;
         }
         if let Some(task) = visit.task().filter(|_| visit.is_seated) {
             // A conversation is over when its model has called no tool.
-            let goes_on = visit.tree.is_some() || output.is_some_and(|it| it.calls.is_some());
+            let goes_on = visit.lingers || output.is_some_and(|it| it.calls.is_some());
             let until = (ending != Ending::Unheard)
                 .then(|| if goes_on { now + BETWEEN_CALLS } else { now });
             visit
@@ -286,7 +306,7 @@ impl Tasks {
         visit.keys().for_each(|key| self.put_back(key, &visit.rules, now));
         let alarms = findings
             .into_values()
-            .filter_map(|it| Some(self.alarm(&visit.rules, name.clone()?, it, now)));
+            .filter_map(|it| Some(self.alarms.raise(&visit.rules.agent, name.clone()?, it, now)));
         alarms.collect()
     }
 
@@ -294,39 +314,18 @@ impl Tasks {
     pub(crate) fn tend(&mut self, is_known: impl Fn(&Name) -> bool, now: Nanos) {
         self.table.forget_what_is_over(now);
         self.crowds.tend(now);
-        self.alarms.retain(|agent, _| is_known(agent));
+        self.alarms.keep_those_of(is_known);
     }
 
-    /// Lifts the waits and closes the breakers of the agent's tasks.
-    pub(crate) fn resume(&mut self, agent: &Name) {
-        let own = self.table.tasks().filter(|(_, task)| task.agent == *agent);
+    /// Lets each of the agent's tasks go on, whatever has stopped it.
+    pub(crate) fn resume(&mut self, rules: &Rules) {
+        let own = self.table.tasks().filter(|(_, task)| task.agent == rules.agent);
         for key in Vec::from_iter(own.map(|(key, _)| key)) {
             if let Some(entry) = self.table.get_mut(key) {
-                entry.task.pardon();
+                entry.task.pardon(rules);
                 entry.loops = Default::default();
             }
         }
-    }
-
-    pub(crate) fn reports<'a>(
-        &self,
-        rules_of: impl Fn(&Name) -> Option<&'a Rules>,
-        now: Nanos,
-    ) -> BTreeMap<Name, Report> {
-        let mut reports = BTreeMap::<_, Report>::new();
-        for (agent, alarms) in &self.alarms {
-            let counts = alarms.iter().map(|(&kind, both)| (kind, both.map(|(times, _)| times)));
-            reports.entry(agent.clone()).or_default().alarms = counts.collect();
-        }
-        for (_, task) in self.table.tasks().filter(|(_, task)| !task.is_within_a_tree) {
-            let is_full =
-                reports.get(&task.agent).is_some_and(|it| it.stopped.len() == MOST_REPORTED);
-            let halt = || task.stop(false, now).or_else(|| task.spent_cap(rules_of(&task.agent)?));
-            if let Some(halt) = (!is_full).then(halt).flatten() {
-                reports.entry(task.agent.clone()).or_default().stopped.push(halt);
-            }
-        }
-        reports
     }
 
     fn examine(&mut self, visit: &Visit, lineage: Option<&Lineage>, now: Nanos) -> Option<Halt> {
@@ -381,16 +380,6 @@ impl Tasks {
             return;
         };
         self.table.put_back(key, rank_of(task, rules, now));
-    }
-
-    fn alarm(&mut self, rules: &Rules, task: Name, finding: Finding, now: Nanos) -> Alarm {
-        let Finding { kind, sign, trips_until } = finding;
-        let has_tripped = trips_until.is_some();
-        let both = self.alarms.entry(rules.agent.clone()).or_default().entry(kind).or_default();
-        let (times, news_at) = &mut both[usize::from(has_tripped)];
-        let is_news = *times == 0 || now - *news_at >= OLD_NEWS;
-        (*times, *news_at) = (*times + 1, if is_news { now } else { *news_at });
-        Alarm { task, kind, has_tripped, sign, is_news }
     }
 }
 

@@ -12,6 +12,8 @@ use crate::text::span;
 
 /// The longest cycle of replies that is found.
 const LONGEST_CYCLE: usize = 4;
+/// In replies. At one in 10 s that is over a quarter of an hour.
+const LONGEST_POLLING: u64 = 100;
 
 /// A conversation's last few turns.
 #[derive(Default)]
@@ -19,9 +21,8 @@ pub(super) struct Loops {
     /// What was asked and what was answered, the latest first.
     turns: VecDeque<(Sketch, Sketch)>,
     calls: Option<u64>,
-    /// Replies in a row: with the same tool calls, with none, and with nothing new in a longer prompt.
+    /// Replies in a row: with the same tool calls, and with nothing new in a longer prompt.
     same_calls: u64,
-    no_calls: u64,
     nothing_new: u64,
     /// For each length of a cycle from 2 on, the replies in a row that have come round again.
     echoes: [u64; LONGEST_CYCLE - 1],
@@ -44,14 +45,12 @@ impl Loops {
             self.same_calls = 0;
         }
         count(&mut self.same_calls, output.calls.is_some());
-        count(&mut self.no_calls, output.calls.is_none());
         self.turns.truncate(LONGEST_CYCLE - 1);
         self.turns.push_front((news, output.sketch));
     }
 
-    /// Polling takes a tool, and a dialogue that is only repetitive still has new questions.
-    pub(super) fn cannot_be_healthy(&self) -> bool {
-        self.no_calls >= LONGEST_CYCLE as u64 && self.nothing_new >= 2
+    pub(super) fn outlasts_polling(&self, kind: Runaway, wire: Tripwire) -> bool {
+        self.sign(kind, Tripwire { amount: LONGEST_POLLING, ..wire }).is_some()
     }
 
     pub(super) fn sign(&self, kind: Runaway, wire: Tripwire) -> Option<String> {

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use enforcer_common::{Meter, Nanos};
 
 use super::signs::{self, Failures, Loops, Velocity};
+use super::table::Key;
 use super::{Ending, Halt, Rules, Tenant};
 use crate::policy::{Action, Cap, Name, Runaway, Tripwire, show_amount};
 use crate::quota::{Amount, Bill, Bound};
@@ -20,12 +21,16 @@ pub(super) struct Task {
     /// Who called for it last.
     pub(super) agent: Name,
     pub(super) tenant: Tenant,
+    /// When a provider last answered it. Refusals do not keep it alive.
     pub(super) seen_at: Nanos,
     pub(super) under_way: u32,
     /// It is a conversation whose calls name a tree.
     pub(super) is_within_a_tree: bool,
-    /// With those that are under way.
     pub(super) steps: u64,
+    /// Tries that may yet become steps.
+    pub(super) steps_held: u64,
+    /// The task in whose name it last counted as active.
+    pub(super) seat: Option<Key>,
     pub(super) tool_calls: u64,
     pub(super) spent: Amount,
     pub(super) held: Amount,
@@ -62,19 +67,21 @@ pub(super) struct Trip {
 pub(super) struct Finding {
     pub(super) kind: Runaway,
     pub(super) sign: String,
-    pub(super) trips_until: Option<Nanos>,
+    pub(super) has_tripped: bool,
 }
 
 impl Task {
-    pub(super) fn new(name: Name, rules: &Rules) -> Self {
+    pub(super) fn new(name: Name, rules: &Rules, now: Nanos) -> Self {
         Self {
             name,
             agent: rules.agent.clone(),
             tenant: rules.tenant,
-            seen_at: Nanos::ZERO,
+            seen_at: now,
             under_way: 0,
             is_within_a_tree: false,
             steps: 0,
+            steps_held: 0,
+            seat: None,
             tool_calls: 0,
             spent: Amount::default(),
             held: Amount::default(),
@@ -93,7 +100,10 @@ impl Task {
         1 + self.branches.len() / 64
     }
 
-    pub(super) fn pardon(&mut self) {
+    pub(super) fn pardon(&mut self, rules: &Rules) {
+        if self.spent_cap(rules).is_some() {
+            (self.steps, self.tool_calls, self.spent, self.exact_usd) = Default::default();
+        }
         (self.wait, self.trip) = (None, None);
         (self.velocities, self.failures) = Default::default();
     }
@@ -163,19 +173,23 @@ impl Task {
     }
 
     /// The highest output limit with which a call fits its caps.
-    pub(super) fn room_for(&self, bound: &Bound, rules: &Rules) -> Result<u64, Halt> {
+    pub(super) fn room_for(
+        &self,
+        bound: &Bound,
+        is_step: bool,
+        rules: &Rules,
+    ) -> Result<u64, Halt> {
         let busy = |cap: Cap, most| {
             let why = format!("has set what is left of {} aside for calls under way", cap.at(most));
             Halt { is_brief: true, ..Halt::wait(&self.name, cap.key(), &why, A_MOMENT) }
         };
-        let tokens = self.spent.on(Meter::Tokens) + self.held.on(Meter::Tokens);
-        if let Some(most) = rules.caps.of(Cap::Tokens).filter(|&most| tokens >= most) {
-            let is_spent = self.spent.on(Meter::Tokens) >= most;
-            return Err(if is_spent {
-                self.reached(Cap::Tokens, most)
-            } else {
-                busy(Cap::Tokens, most)
-            });
+        let tokens = (Cap::Tokens, self.spent.on(Meter::Tokens), self.held.on(Meter::Tokens));
+        for (cap, used, held) in
+            is_step.then_some((Cap::Steps, self.steps, self.steps_held)).into_iter().chain([tokens])
+        {
+            if let Some(most) = rules.caps.of(cap).filter(|&most| used + held >= most) {
+                return Err(if used >= most { self.reached(cap, most) } else { busy(cap, most) });
+            }
         }
         let Some(most) = rules.caps.of(Cap::Usd) else { return Ok(bound.output_limit) };
         let left = most.saturating_sub(self.spent.usd);
@@ -191,19 +205,16 @@ impl Task {
         }
     }
 
-    pub(super) fn charge(&mut self, bill: &Bill, rules: &Rules, now: Nanos) {
+    pub(super) fn charge(&mut self, bill: &Bill, is_step: bool, rules: &Rules, now: Nanos) {
         self.spent = self.spent.combine(bill.amount(), u64::saturating_add);
         if !bill.tokens_are_estimated && !bill.usd_is_estimated {
             self.exact_usd = self.exact_usd.saturating_add(bill.usd);
         }
+        let tokens = if is_step { Velocity::of(bill) } else { 0 };
         for (velocity, kind) in
             self.velocities.iter_mut().zip([Runaway::TokenSpike, Runaway::TokenBurn])
         {
-            rules
-                .tripwires
-                .of(kind)
-                .into_iter()
-                .for_each(|wire| velocity.add(Velocity::of(bill), wire, now));
+            rules.tripwires.of(kind).into_iter().for_each(|wire| velocity.add(tokens, wire, now));
         }
     }
 
@@ -239,17 +250,17 @@ impl Task {
             };
             let trips = match wire.action {
                 Action::Warn => false,
-                Action::Auto => loops.cannot_be_healthy(),
+                Action::Auto => loops.outlasts_polling(kind, wire),
                 // A dollar figure that rests on an estimate only warns.
                 Action::Trip => kind != Runaway::TaskCost || self.exact_usd >= wire.amount,
             };
             let until = now + wire.cooldown.into();
             if trips && self.trip.is_none() {
                 self.trip = Some(Trip { kind, sign: sign.clone(), until, is_probed: false }.into());
-                findings.push(Finding { kind, sign, trips_until: Some(until) });
+                findings.push(Finding { kind, sign, has_tripped: true });
             } else if !trips && self.warned & bit == 0 {
                 self.warned |= bit;
-                findings.push(Finding { kind, sign, trips_until: None });
+                findings.push(Finding { kind, sign, has_tripped: false });
             }
         }
         findings

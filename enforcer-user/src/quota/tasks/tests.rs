@@ -68,20 +68,22 @@ impl Agent {
         let ending = match halt {
             Some(_) => Ending::Unheard,
             None if turn.fails => Ending::Failed,
-            None => {
-                tasks.settle(
-                    &visit,
-                    Amount::default(),
-                    &Bill { tokens: turn.tokens, ..Bill::default() },
-                    self.now,
-                );
-                Ending::Served(Some(Output {
-                    sketch: sketch(turn.says),
-                    calls: turn.calls,
-                    id: None,
-                }))
-            }
+            None => Ending::Served(Some(Output {
+                sketch: sketch(turn.says),
+                calls: turn.calls,
+                id: None,
+            })),
         };
+        if halt.is_none() {
+            tasks.hold(&visit, Amount::default());
+            tasks.settle(
+                &visit,
+                Amount::default(),
+                &Bill { tokens: turn.tokens, ..Bill::default() },
+                ending,
+                self.now,
+            );
+        }
         tasks.end(&visit, ending, self.now);
         self.now = self.now + self.pace;
         halt.map(|halt| halt.limit)
@@ -106,23 +108,41 @@ fn uses(input: u64, cache_read: u64, output: u64) -> Turn<'static> {
 fn a_cycle_of_up_to_four_replies_is_found_once_it_has_come_round_twice() {
     for (length, calls) in [(2, 6), (3, 6), (4, 8)] {
         let cycle = |step| says(["one", "two", "three", "four"][step as usize % length]);
-        assert_eq!(stopped("", cycle), Some((calls, "oscillation")));
+        assert_eq!(stopped("breakers: {oscillation: trip}", cycle), Some((calls, "oscillation")));
     }
-    assert_eq!(stopped("", |_| says("the same")), None);
+    assert_eq!(stopped("breakers: {oscillation: trip}", |_| says("the same")), None);
 }
 
 #[test]
-fn by_default_neither_polling_nor_a_quiz_counts_as_oscillation() {
+fn by_default_a_loop_is_stopped_only_once_it_has_outlasted_any_likely_polling() {
     let polls = |step| Turn {
         calls: Some(u64::from(step % 2)),
         ..says(["sleep", "status"][step as usize % 2])
     };
-    let quiz = |step: u32| Turn {
-        news: format!("question {step}").leak(),
-        ..says(["yes", "no"][step as usize % 2])
-    };
-    assert_eq!([stopped("", polls), stopped("", quiz)], [None; 2]);
-    assert_eq!(stopped("breakers: {oscillation: trip}", polls), Some((6, "oscillation")));
+    assert_eq!(stopped("", polls), Some((100, "oscillation")));
+    assert_eq!(stopped("", |_| polls(0)), Some((100, "repeated-call")));
+    assert_eq!(stopped("", |step| polls(u32::from(step % 99 == 0))), None);
+}
+
+#[test]
+fn a_step_that_may_never_be_served_makes_the_next_wait_and_does_not_end_the_task() {
+    let (mut tasks, agent) = (Tasks::default(), Agent::new("a", "limits: {steps-per-task: 1}"));
+    let [(first, _), (second, halt)] =
+        [0, 1].map(|topic| agent.begin(&mut tasks, Turn { id: "job", topic, ..Turn::default() }));
+    tasks.hold(&first, Amount::default());
+    assert!(halt.is_none() && tasks.room_for(&second, &Bound::default()).unwrap_err().is_brief);
+    tasks.settle(&first, Amount::default(), &Bill::default(), Ending::Failed, agent.now);
+    assert!(tasks.room_for(&second, &Bound::default()).is_ok());
+}
+
+#[test]
+fn a_prompt_that_was_stopped_with_no_id_stays_so_with_one_until_it_is_resumed() {
+    let (mut tasks, mut agent) = (Tasks::default(), Agent::new("a", "limits: {steps-per-task: 1}"));
+    let outcomes = ["", "", "x", "y", ""]
+        .map(|id| agent.call(&mut tasks, Turn { id, ..Turn::default() }).is_none());
+    assert_eq!(outcomes, [true, false, false, false, false]);
+    tasks.resume(&agent.rules);
+    assert_eq!(agent.call(&mut tasks, Turn::default()), None);
 }
 
 #[test]
@@ -205,7 +225,7 @@ fn a_task_is_forgotten_an_hour_after_its_last_call() {
     let (mut tasks, mut agent) =
         (Tasks::default(), Agent::new("a", "limits: {steps-per-task: 1, concurrent-tasks: 5}"));
     let turn = Turn { id: "nightly", ..Turn::default() };
-    for (idle, outcome) in [(0, None), (3590, Some("steps-per-task")), (3600, None)] {
+    for (idle, outcome) in [(0, None), (3590, Some("steps-per-task")), (10, None)] {
         agent.now = agent.now + Nanos::from_secs(idle);
         tasks.tend(|_| true, agent.now);
         assert_eq!(agent.call(&mut tasks, turn), outcome);

@@ -1,0 +1,34 @@
+//! What a million task ids leave in the daemon's memory, and of another agent's task.
+
+use anyhow::{Result, ensure};
+use enforcer_tests::caller::{Ask, Caller};
+use enforcer_tests::footprint::heap_kb;
+use enforcer_tests::sandbox::Sandbox;
+use serde_json::json;
+
+use super::POLICY;
+use super::load::{self, FRESH_IDS};
+
+pub(super) fn run() -> Result<()> {
+    let sandbox = Sandbox::new()?;
+    let other = "  b: {cgroup: ~/b, mode: metered, limits: {steps-per-task: 2}}";
+    let daemon = sandbox.enforce(&["a", "b"], &format!("{POLICY}    mode: metered\n{other}"))?;
+    sandbox.trust_enforcer()?;
+    let step = || {
+        anyhow::Ok(
+            Caller::new(&sandbox, "b")?.call(Ask::chat(json!({})).with("x-task-id", "job"))?.status,
+        )
+    };
+    let first = step()?;
+    println!("| Task ids | Heap |\n|---|---|");
+    for round in 0..=4 {
+        if round != 0 {
+            load::measure(&sandbox, "a", &["fresh-ids", "--threads", "10"])?;
+        }
+        println!("| {} | {:.1} MB |", round * FRESH_IDS, heap_kb(&daemon)? as f64 / 1000.0);
+    }
+    ensure!(sandbox.provider.tally("a").requests >= 1_000_000, "the calls were not served");
+    ensure!([first, step()?, step()?] == [200, 200, 429], "the other agent's task was forgotten");
+    println!("\nThe other agent's task has kept its count.\n");
+    Ok(())
+}
