@@ -3,7 +3,7 @@
 use http::request::Parts;
 
 use super::view::{Seller, Terms, View};
-use crate::policy::{Caps, Priority, Scope};
+use crate::policy::{Caps, Name, Priority, Scope};
 use crate::provider::{is_signed, keys_in};
 use crate::quota::Lineage;
 
@@ -43,6 +43,7 @@ impl Caller {
         });
         let user_id = text(USER).map(|user| user.trim().to_owned()).filter(|user| !user.is_empty());
         let user = user_id.as_ref().map(|user| {
+            Name::new(user).map_err(|fault| format!("X-User-Id: {fault}"))?;
             let found = view.users.find(user, &terms.name, terms.agent.team.as_ref());
             found.map_err(|fault| format!("X-User-Id, with its team in front: {fault}"))
         });
@@ -60,12 +61,8 @@ impl Caller {
                 .min(terms.agent.priority),
         };
         if !is_signed(head) {
-            for name in [PRIORITY, TASK, LINEAGE] {
+            for name in [PRIORITY, TASK, LINEAGE, USER] {
                 head.headers.remove(name);
-            }
-            // Without `users` it means nothing here, and may to a gateway.
-            if !view.users.is_empty() {
-                head.headers.remove(USER);
             }
         }
         Ok(caller)

@@ -56,8 +56,9 @@ impl Tasks {
         let any = |mark, hash| {
             own(mark, hash).or_else(|| self.table.find(self.alias(rules, Among::All, mark, hash)))
         };
+        // One that does not wait for the last to be answered is another sample, and no turn of a loop.
         let is_recent =
-            |Entry { task, .. }: &Entry| task.under_way != 0 || now - task.seen_at < A_REPEAT;
+            |Entry { task, .. }: &Entry| task.under_way == 0 && now - task.seen_at < A_REPEAT;
 
         let next = || own(Mark::End, earlier.clone().next()?);
         let repeat =
