@@ -24,6 +24,8 @@ use crate::dist::Profile;
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The variable that tells tests where the image's archive is.
 const IMAGE: &str = "ENFORCER_TEST_IMAGE";
+/// Beside other tests a handshake can outlast a window's margin, and bring this one a 429.
+const ALONE: &str = "ten_agents_use_their_account";
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -127,7 +129,8 @@ fn run(task: Task) -> Result<()> {
             let tests = end_to_end(sh)?;
             sh.set_var(IMAGE, dist::image(sh, Profile::Dev)?);
             cmd!(sh, "cargo test --locked --workspace -- --quiet").run()?;
-            root::test(sh, &tests, &[], None)?;
+            root::test(sh, &tests, &["--skip".into(), ALONE.into()], None)?;
+            root::test(sh, &tests, &[ALONE.into()], None)?;
             dist::test(sh, &tests)?;
             install::test(sh, &tests)
         }

@@ -171,3 +171,14 @@ fn run_needs_no_daemon_and_keeps_no_key_prompt_or_reply() -> Result<()> {
     assert!(!run(&mut sandbox.enforcer(&["ca"]))?.contains("KEY"));
     Ok(())
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_turn_on_a_websocket_is_a_step_of_its_task() -> Result<()> {
+    let sandbox = Sandbox::new()?;
+    let _daemon = start(&sandbox)?;
+    let ended = both_calls(&sandbox, "a", "--steps-per-task 1", "websocket")?;
+    assert_eq!((&ended[0]["text"], sandbox.provider.tally("a").requests), (&json!(TEXT), 1));
+    assert_contains(&ended[1].to_string(), "has reached steps-per-task 1");
+    Ok(())
+}
