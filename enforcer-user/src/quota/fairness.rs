@@ -64,7 +64,7 @@ impl Division {
         let mut enough = if fits(most) { most } else { 0.0 };
         let mut too_much = if fits(0.0) { most } else { 0.0 };
         // Fine enough for a thousand waiting agents to get a part of one call each.
-        while too_much - enough > 1e-8 * enough.max(1.0) {
+        while too_much - enough > 1e-10 * enough.max(1.0) {
             let middle = enough.midpoint(too_much);
             *(if fits(middle) { &mut enough } else { &mut too_much }) = middle;
         }
@@ -141,7 +141,7 @@ mod tests {
             all.iter_mut().for_each(|agent| (agent.wants, agent.minimum) = (f64::INFINITY, 0.0));
             let division = Division::of(&all, supply, |_| 0.0);
             let granted: f64 = all.iter().map(|agent| division.grant(agent, 1000.0)).sum();
-            prop_assert!((granted - supply).abs() < 1e-4);
+            prop_assert!((granted - supply).abs() < 1e-6);
         }
     }
 }
