@@ -36,22 +36,23 @@ impl File {
         Ok(())
     }
 
-    /// Runs `work` as one transaction, which is on disk when this returns. With no file there is no work.
-    pub(super) fn transact<T>(
+    /// Runs `work` as one transaction, which is on disk when this returns.
+    /// With no file there is no work, and the outcome is the empty one.
+    pub(super) fn transact<T: Default>(
         &self,
         work: impl FnOnce(&Connection) -> Result<T>,
-    ) -> Result<Option<T>> {
+    ) -> Result<T> {
         let mut db = self.db.lock();
         let fault = || format!("cannot use {}", self.path.display());
         if db.is_none() && self.path.try_exists().with_context(fault)? {
             *db = Some(connect(&self.path).with_context(fault)?);
         }
-        let Some(db) = db.as_mut() else { return Ok(None) };
+        let Some(db) = db.as_mut() else { return Ok(T::default()) };
         let transaction =
             db.transaction_with_behavior(TransactionBehavior::Immediate).with_context(fault)?;
         let outcome = work(&transaction)?;
         transaction.commit().with_context(fault)?;
-        Ok(Some(outcome))
+        Ok(outcome)
     }
 }
 

@@ -86,7 +86,7 @@ impl Lot {
         let (request, ready_at) =
             (serde_json::to_string(&work.request)?, ready_at.map(Timestamp::as_millisecond));
         self.0.make_room(request.len() as u64)?;
-        let stub = self.0.transact(|db| {
+        self.0.transact(|db| {
             let done = "SELECT 1 FROM acknowledged WHERE agent = ? AND digest = ? AND expires_at > ?";
             if db.prepare_cached(done)?.exists(params![agent, digest, now.as_millisecond()])? {
                 return Ok(None);
@@ -111,15 +111,12 @@ impl Lot {
             let id = db.last_insert_rowid();
             db.execute("INSERT INTO requests VALUES (?, ?)", params![id, request])?;
             Ok(Some(Stub { id, parked_at: Timestamp::from_millisecond(at)?, is_new: true }))
-        });
-        stub.map(Option::flatten)
+        })
     }
 
     pub(crate) fn has_any_of(&self, agent: &Name) -> Result<bool> {
         let any = "SELECT 1 FROM items WHERE agent = ?";
-        self.0
-            .transact(|db| Ok(db.prepare_cached(any)?.exists([agent.as_str()])?))
-            .map(Option::unwrap_or_default)
+        self.0.transact(|db| Ok(db.prepare_cached(any)?.exists([agent.as_str()])?))
     }
 
     /// The provider has begun to serve the work after all. Whoever has claimed it says when it is done.
@@ -157,7 +154,7 @@ impl Lot {
     }
 
     pub(crate) fn list(&self, filter: &Filter, now: Timestamp) -> Result<Vec<Item>> {
-        self.0.transact(|db| select(db, "ORDER BY id", filter, now)).map(Option::unwrap_or_default)
+        self.0.transact(|db| select(db, "ORDER BY id", filter, now))
     }
 
     /// Nobody else gets the item until the lease is over.
@@ -167,7 +164,7 @@ impl Lot {
         lease: Duration,
         now: Timestamp,
     ) -> Result<Option<Item>> {
-        let claimed = self.0.transact(|db| {
+        self.0.transact(|db| {
             let oldest =
                 select(db, "AND claimed_until <= ?1 ORDER BY id LIMIT 1", filter, now)?.pop();
             let Some(item) = oldest else { return Ok(None) };
@@ -182,8 +179,7 @@ impl Lot {
                 })?;
             let request = Some(serde_json::from_str(&request)?);
             Ok(Some(Item { claimed_until: Some(until), claims: item.claims + 1, request, ..item }))
-        });
-        claimed.map(Option::flatten)
+        })
     }
 
     /// Deletes the item. Returns false if it had gone already.
@@ -203,12 +199,11 @@ impl Lot {
 
     /// Deletes what has outlived its TTL. Returns how many items that was.
     pub(crate) fn expire(&self, now: Timestamp) -> Result<usize> {
-        let expired = self.0.transact(|db| {
+        self.0.transact(|db| {
             let now = [now.as_millisecond()];
             db.prepare_cached("DELETE FROM acknowledged WHERE expires_at <= ?")?.execute(now)?;
             Ok(db.prepare_cached("DELETE FROM items WHERE expires_at <= ?")?.execute(now)?)
-        });
-        expired.map(Option::unwrap_or_default)
+        })
     }
 
     pub(crate) fn waiting(&self, now: Timestamp) -> Result<Vec<Waiting>> {
@@ -220,10 +215,9 @@ impl Lot {
             let agent = Name::new(&row.get::<_, String>(0)?).map_err(anyhow::Error::msg)?;
             Ok(Waiting { agent, ready: row.get::<_, u32>(1)?.into(), since: row.get(2)? })
         };
-        let all = self.0.transact(|db| {
+        self.0.transact(|db| {
             db.prepare_cached(&query)?.query_and_then([now.as_millisecond()], read)?.collect()
-        });
-        all.map(Option::unwrap_or_default)
+        })
     }
 
     /// An id that was never given out is an error, since it is most likely another host's.
@@ -233,10 +227,7 @@ impl Lot {
                 "SELECT 1 FROM sqlite_sequence WHERE name = 'items' AND ? BETWEEN 1 AND seq";
             db.prepare_cached(was_given)?.exists([id])?.then(|| change(db)).transpose()
         });
-        Ok(changed?
-            .flatten()
-            .with_context(|| format!("nothing was ever parked as {id} on this host"))?
-            != 0)
+        Ok(changed?.with_context(|| format!("nothing was ever parked as {id} on this host"))? != 0)
     }
 }
 

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::amount::Portion;
 use super::field::{Field, Read};
+use super::name::has_inner_star;
 use super::{
     Algorithm, Api, Backoff, Kind, LimitKey, Limits, Name, Policy, Provider, Quota, Schedules,
     Scope,
@@ -92,7 +93,7 @@ impl Accounts {
             "models" => {
                 for (name, model) in entry.named()? {
                     model.parse_key(|name| Scope::within(Kind::Model, provider, name))?;
-                    if name.as_str().trim_end_matches('*').contains('*') {
+                    if has_inner_star(name.as_str()) {
                         return Err(model.error("can have a `*` only at its end"));
                     }
                     self.models.insert(name, super::read::read_group(&model, limits)?);

@@ -71,6 +71,11 @@ impl fmt::Display for Name {
     }
 }
 
+/// A `*` stands for the rest of a name, so nothing can follow it.
+pub(super) fn has_inner_star(text: &str) -> bool {
+    text.trim_end_matches('*').contains('*')
+}
+
 /// What a limit applies to. The numbers are stored in pinned maps, the words in the ledger.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Kind {

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::amount::{read_amount, read_tokens};
 use super::field::{Field, Read};
+use super::name::has_inner_star;
 use super::nearest;
 
 const MILLION: u64 = 1_000_000;
@@ -108,7 +109,7 @@ impl Prices {
 
     pub(super) fn read(&mut self, field: &Field) -> Read<()> {
         for entry in field.entries()? {
-            if entry.key.trim_end_matches('*').contains('*') {
+            if has_inner_star(entry.key) {
                 return Err(entry.error("a `*` can only end a model's name"));
             }
             if self.written.0.insert(entry.key.trim().to_lowercase(), read_rates(&entry)?).is_some()

@@ -8,6 +8,7 @@ use ipnet::IpNet;
 
 use super::field::{Field, Read};
 use super::hosts::HostPattern;
+use super::name::has_inner_star;
 use super::{Accounts, Algorithm, CgroupPath, Limits, Name, Schedules};
 
 const KEYS: [&str; 15] = [
@@ -208,7 +209,7 @@ pub(super) fn read_range(text: &str) -> Result<IpNet, String> {
 }
 
 fn read_function(text: &str) -> Result<Name, String> {
-    if text.trim_end_matches('*').contains('*') {
+    if has_inner_star(text) {
         return Err(format!("{text:?} can have a `*` only at its end"));
     }
     Name::new(text)

@@ -9,7 +9,7 @@ use super::Name;
 use super::account::is_model;
 use super::amount::read_amount;
 use super::field::{Field, Read};
-use super::name::cycle_from;
+use super::name::{cycle_from, has_inner_star};
 
 const MOST_RETRIES: u32 = 3;
 const MOST_FALLBACKS: usize = 64;
@@ -120,7 +120,7 @@ impl Fallbacks {
             entries.iter().map(|(model, entry)| Ok((model.clone(), entry.parse(read_model)?)));
         let fallbacks = Self(pairs.collect::<Read<_>>()?);
         for (model, entry) in &entries {
-            if model.as_str().trim_end_matches('*').contains('*') {
+            if has_inner_star(model.as_str()) {
                 return Err(entry.error("can have a `*` only at its end"));
             } else if fallbacks.0.get(model) == Some(model) {
                 return Err(entry.error(format!("the fallbacks form a cycle: {model} -> {model}")));

@@ -2,13 +2,13 @@
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::hash::{DefaultHasher, Hash, Hasher as _};
+use std::hash::{DefaultHasher, Hash as _, Hasher as _};
 
 use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
 use super::json::Object;
-use crate::quota::{Sketcher, Transcript};
+use crate::quota::{Sketcher, Transcript, hash_of};
 
 pub(super) const SYSTEM: [&str; 4] =
     ["system", "instructions", "systemInstruction", "system_instruction"];
@@ -85,12 +85,6 @@ pub(super) fn read(body: &Object) -> Option<Transcript> {
         (transcript.end, transcript.earlier) = (Some(end), vec![end]);
     }
     Some(transcript)
-}
-
-pub(super) fn hash_of(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
 }
 
 impl<'a> Pass<'a> {

@@ -1,8 +1,7 @@
 //! What a model says and which tools it calls, taken in as its reply goes by. No text is kept.
 
 use super::json::Object;
-use super::transcript::hash_of;
-use crate::quota::{Digest, Output, Sketcher};
+use crate::quota::{Digest, Output, Sketcher, hash_of};
 
 /// More tool calls than any reply has.
 const MOST_CALLS: usize = 4096;

@@ -1,6 +1,5 @@
 //! Sees a call through its provider's 429s and 5xx, with the retries and fallbacks that its agent has.
 
-use std::hash::{DefaultHasher, Hash as _, Hasher as _};
 use std::time::Duration;
 
 use http::{HeaderValue, StatusCode};
@@ -135,8 +134,6 @@ impl Course<'_> {
 
     /// An SDK's retry has other headers, and all else the same.
     fn hash(&self) -> u64 {
-        let mut hasher = DefaultHasher::new();
-        (self.attempt.payer.agent, &self.first.head.uri, &self.first.body).hash(&mut hasher);
-        hasher.finish()
+        quota::hash_of((self.attempt.payer.agent, &self.first.head.uri, &self.first.body))
     }
 }

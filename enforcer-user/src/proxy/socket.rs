@@ -182,7 +182,11 @@ impl Relay<'_> {
         let transcript = object.as_ref().and_then(transcript_of);
         let (step, verdict) = Step::begin(payer, &self.caller, &order, transcript.as_ref());
         let want = self.want(order.clone(), &step, text.len());
-        let mut tab = match async { verdict.map(|()| payer.open(want))?.await }.await {
+        let opened = match verdict {
+            Ok(()) => payer.open(want).await,
+            Err(refusal) => Err(refusal),
+        };
+        let mut tab = match opened {
             Ok(tab) => tab,
             Err(refusal) => return Ok(Err(step.refuse(refusal))),
         };

@@ -1,6 +1,5 @@
 //! One request as a step of its task, from its arrival until its last try has ended.
 
-use std::hash::{DefaultHasher, Hash, Hasher as _};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,6 +17,7 @@ use crate::policy::Name;
 use crate::provider::{Kind, Order, Refusal, Sequel, Why};
 use crate::quota::{
     Alarm, Amount, Bill, Call, Ending, Halt, Hindrance, Rules, Tasks, Transcript, Visit, Visitor,
+    hash_of,
 };
 use crate::telemetry::Event;
 use crate::text::span;
@@ -253,10 +253,4 @@ impl Drop for Stake {
             self.step.note(self.ending);
         }
     }
-}
-
-fn hash_of(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
 }

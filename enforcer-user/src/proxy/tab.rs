@@ -122,8 +122,12 @@ impl Tab {
     }
 
     fn charge(&mut self, bill: Bill, ending: Ending) {
-        let weights = || self.weights.clone().unwrap_or_else(|| vec![1; 1 + self.riders.len()]);
-        let parts = if self.riders.is_empty() { vec![bill] } else { bill.split(&weights()) };
+        if self.riders.is_empty() {
+            (self.admitted.bill, self.stake.bill, self.stake.ending) = (bill, bill, ending);
+            return;
+        }
+        let weights = self.weights.clone().unwrap_or_else(|| vec![1; 1 + self.riders.len()]);
+        let parts = bill.split(&weights);
         let riders = self.riders.iter_mut().map(|(rider, stake)| (rider, stake));
         for ((payer, stake), part) in
             [(&mut self.admitted, &mut self.stake)].into_iter().chain(riders).zip(parts)

@@ -1,11 +1,11 @@
 //! Keeps the fleet off an account and model that has answered 429, and lets it back on gently.
 
 use std::collections::HashMap;
-use std::hash::{DefaultHasher, Hash as _, Hasher as _};
 
 use enforcer_common::account::Cause;
 use enforcer_common::{AccountId, Nanos};
 
+use super::hash::hash_of;
 use super::holds::Store;
 use super::parties::Snag;
 use super::queue::{Line, Ticket};
@@ -40,12 +40,7 @@ pub(crate) struct Route {
 
 impl Route {
     pub(crate) fn new(provider: AccountId, account: &str, model: &str) -> Self {
-        let [account, model] = [account, model].map(|name| {
-            let mut hasher = DefaultHasher::new();
-            name.hash(&mut hasher);
-            hasher.finish()
-        });
-        Self { account: (provider, account), model }
+        Self { account: (provider, hash_of(account)), model: hash_of(model) }
     }
 }
 

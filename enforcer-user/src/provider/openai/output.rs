@@ -1,7 +1,7 @@
 //! What the model says in Chat, and in Responses and Realtime.
 
-use crate::provider::transcript::hash_of;
 use crate::provider::{Object, Utterance};
+use crate::quota::hash_of;
 
 /// Built-in tools that the agent runs, and not the provider. Each goes by this name without `_call`.
 const RUN_BY_THE_AGENT: [&str; 4] =

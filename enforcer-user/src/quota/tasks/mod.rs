@@ -84,7 +84,6 @@ pub(crate) struct Visitor<'a> {
 }
 
 /// A request that is under way. It has to be given to [`Tasks::end`].
-#[derive(Clone)]
 #[must_use]
 pub(crate) struct Visit {
     rules: Arc<Rules>,

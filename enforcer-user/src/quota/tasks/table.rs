@@ -144,7 +144,7 @@ impl Table {
         }
     }
 
-    pub(super) fn forget(&mut self, key: Key) {
+    fn forget(&mut self, key: Key) {
         self.unshelve(key);
         self.rename(key, Vec::new());
         self.entries.remove(&key);
