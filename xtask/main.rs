@@ -164,6 +164,8 @@ fn end_to_end(sh: &Shell) -> Result<PathBuf> {
     setup::programs(sh, setup::TESTS)?;
     setup::python(sh)?;
     setup::other_clients(sh)?;
+    setup::valkey(sh)?;
+    setup::prometheus(sh)?;
     Built::with_workspace(sh, &["--test", "e2e"])?.executable("e2e")
 }
 

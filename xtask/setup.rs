@@ -124,6 +124,30 @@ fn runtimes(sh: &Shell) -> Result<()> {
     Ok(())
 }
 
+/// Valkey, with the libraries that it needs. Returns the server.
+pub(crate) fn valkey(sh: &Shell) -> Result<PathBuf> {
+    let prefix = venv(sh).join("valkey");
+    let server = prefix.join("bin/valkey-server");
+    if !server.exists() {
+        ensure!(has(sh, "micromamba"), "the tests need micromamba, to fetch Valkey");
+        cmd!(sh, "micromamba create --yes --quiet --prefix {prefix} --channel conda-forge valkey-server").run()?;
+    }
+    Ok(server)
+}
+
+/// Unpacks Debian's Prometheus, whose installation would start it. Returns the programs' folder.
+pub(crate) fn prometheus(sh: &Shell) -> Result<PathBuf> {
+    let unpacked = venv(sh).join("prometheus");
+    if !unpacked.exists() {
+        update_package_lists(sh)?;
+        // From Debian 13 on, promtool has a package of its own.
+        let apart = cmd!(sh, "apt-cache show promtool").quiet().ignore_stderr().read();
+        let apart = apart.is_ok_and(|it| !it.is_empty()).then_some("promtool");
+        unpack(sh, &Vec::from_iter(["prometheus"].into_iter().chain(apart)), &unpacked)?;
+    }
+    Ok(unpacked.join("usr/bin"))
+}
+
 /// Go has both ends of an encrypted hello from 1.24 on. Debian 12's is older, and conda-forge's not.
 fn recent_go(sh: &Shell) -> Result<PathBuf> {
     if cmd!(sh, "go doc crypto/tls.EncryptedClientHelloKey").quiet().ignore_stderr().read().is_ok()

@@ -7,6 +7,7 @@ use crate::{AccountId, Half, LimitId, Nanos, Word};
 /// How many limits may apply to one agent, its team's and the organisation's included.
 pub const MAX_APPLIED: usize = 32;
 pub const MAX_NAME: usize = 128;
+pub const EMERGENCY: AccountId = AccountId(u32::MAX);
 
 /// An account. User space writes the `Half`s; the kernel adds to the counters.
 #[derive(Debug, Default)]
@@ -55,7 +56,11 @@ pub struct Account {
     pub pushback: Pushback,
     /// The account of the user that an agent works for, if that one has limits.
     pub user: Half,
-    _spare: [u32; 7],
+    /// If its pause is not its own: the account of its team or of the org, or [`EMERGENCY`].
+    pub paused_with: Half,
+    /// Non-zero if an emergency leaves the agent running.
+    pub essential: Half,
+    _spare: [u32; 5],
 }
 
 impl Account {
@@ -328,6 +333,8 @@ pub enum Cause {
     Pushback(AccountId),
     /// It has done so too often in a row, so its account's breaker is open.
     AccountBreaker(AccountId),
+    /// This host's lease of the limit is used up, and the other hosts have more.
+    Lease(LimitId),
 }
 
 impl Cause {
@@ -352,6 +359,7 @@ impl Cause {
             Self::Share(id) => (14, id.0),
             Self::Pushback(id) => (15, id.0),
             Self::AccountBreaker(id) => (16, id.0),
+            Self::Lease(id) => (17, id.0),
         };
         kind << 32 | u64::from(id)
     }
@@ -375,6 +383,7 @@ impl Cause {
             (14, id) => Self::Share(LimitId(id)),
             (15, id) => Self::Pushback(AccountId(id)),
             (16, id) => Self::AccountBreaker(AccountId(id)),
+            (17, id) => Self::Lease(LimitId(id)),
             _ => return None,
         })
     }

@@ -5,7 +5,7 @@ use core::ops::ControlFlow::Continue;
 use crate::account::{Account, Cause, Counter, MAX_APPLIED, Mode, Refusal};
 use crate::host::account;
 use crate::layout::Purse;
-use crate::limit::{Ask, Limit, Shape};
+use crate::limit::{Ask, Lease, Limit, Shape};
 use crate::share::Share;
 use crate::{AccountId, Fault, LimitId, Maps, Meter, Nanos};
 
@@ -211,6 +211,7 @@ impl Till {
         match (self.refuser, self.wait) {
             (PUSHBACK, _) => Cause::Pushback(AccountId(provider.pushback.provider.get())),
             (id, Share::WAIT) => Cause::Share(id),
+            (id, Lease::WAIT) => Cause::Lease(id),
             (id, _) => Cause::Limit(id),
         }
     }
@@ -228,7 +229,9 @@ impl Till {
         if first_time {
             self.held_since = self.now;
         }
-        let in_time = (self.now - self.held_since) + self.wait <= Nanos(agent.max_wait.get());
+        let awaits_lease = self.wait == Lease::WAIT;
+        let patience = agent.max_wait.get().max(Lease::PATIENCE.0 * u64::from(awaits_lease));
+        let in_time = (self.now - self.held_since) + self.wait <= Nanos(patience);
         // A connect cannot be held, so neither is a hello for want of a connection.
         let can_hold = self.demand.bytes != 0 && !self.refuser_counts_connections;
         if in_time && can_hold && !self.demand.probe {
@@ -240,7 +243,7 @@ impl Till {
             agent.returns_at.set(returns_at.0.max(agent.returns_at.get()));
             return Decision::Hold;
         }
-        agent.gate.strikes.add((self.refuser != PUSHBACK).into());
+        agent.gate.strikes.add(((self.refuser != PUSHBACK) & !awaits_lease).into());
         self.refuse(agent)
     }
 
@@ -282,7 +285,12 @@ impl Till {
                 agent.share(limit.lane().get()).taken.add(ask.take);
             }
             Err(wait) => {
-                if wait >= self.wait {
+                limit.lease().want(ask.need);
+                // A connect cannot wait for a lease, and its first call is judged anyway.
+                let can_go_on = (wait == Lease::WAIT)
+                    & (self.demand.bytes == 0)
+                    & (limit.meter() != Meter::Connections);
+                if (wait >= self.wait) & !can_go_on {
                     self.wait = wait;
                     self.refuser = id;
                     self.refuser_counts_connections = limit.meter() == Meter::Connections;

@@ -6,13 +6,14 @@
 //! | Module | Job |
 //! |---|---|
 //! | `policy` | YAML, labels and flags to one validated policy |
-//! | `quota` | holds, the queue, shares, tasks, breakers, calendar windows and usage, with no I/O |
+//! | `quota` | holds, the queue, shares, leases, orders, tasks, breakers, calendar windows and usage, with no I/O |
 //! | `provider` | wire formats and prices, with no I/O |
 //! | `kernel` | programs, maps, links, cgroups, sockets and processes; all the `unsafe` code |
 //! | `discovery` | which cgroup is which agent, and which address which provider |
 //! | `ledger` | SQLite |
+//! | `fleet` | Valkey or Redis, between hosts |
 //! | `parked` | refused requests, in SQLite |
-//! | `telemetry` | events for orchestrators |
+//! | `telemetry` | events, metrics, alerts and reports |
 //! | `books` | the ledger and the maps, kept as one |
 //! | `containers` | which labelled container is which agent |
 //! | `proxy` | metered connections: TLS, HTTP, WebSocket and pass-through |
@@ -27,7 +28,9 @@ mod containers;
 mod control;
 mod daemon;
 mod discovery;
+mod fleet;
 mod folders;
+
 mod kernel;
 mod ledger;
 mod parked;

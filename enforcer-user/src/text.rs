@@ -32,6 +32,10 @@ pub(crate) fn size(bytes: u64) -> String {
     bytesize::ByteSize(bytes).display().si().to_string()
 }
 
+pub(crate) fn in_dollars(nanodollars: u64) -> f64 {
+    nanodollars as f64 / 1e9
+}
+
 /// Cents, or for small amounts hundredths of a cent.
 pub(crate) fn dollars(amount: f64) -> String {
     format!("${amount:.*}", if amount >= 1.0 { 2 } else { 4 })

@@ -19,6 +19,10 @@ impl Allowance {
         self.spent.get()
     }
 
+    pub fn granted(&self) -> u64 {
+        self.granted.get()
+    }
+
     /// What is left. Negative after a call that cost more than there was.
     #[inline(always)]
     pub fn balance(&self) -> i64 {

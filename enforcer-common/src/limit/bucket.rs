@@ -65,6 +65,21 @@ impl Bucket {
         self.full_at.sub(debt);
     }
 
+    /// The units that are in use, rounded up.
+    pub fn used(&self, now: Nanos) -> u64 {
+        let owed = self.full_at.get().saturating_sub(now.0);
+        owed.checked_sub(1).map_or(0, |owed| self.refilled_in(owed) + 1)
+    }
+
+    #[inline(always)]
+    pub(super) fn lend(&self) -> [&Word; 3] {
+        [&self.interval, &self.fraction, &self.depth]
+    }
+
+    pub(super) fn lend_another(&self) -> &Word {
+        &self.most
+    }
+
     pub(super) fn burst(&self) -> u64 {
         self.refilled_in(self.depth.get())
     }

@@ -2,10 +2,12 @@
 
 mod allowance;
 mod bucket;
+mod lease;
 mod window;
 
 pub use allowance::Allowance;
 pub use bucket::Bucket;
+pub use lease::{Lease, Prospect};
 pub use window::{Ring, Window};
 
 use crate::{Half, Meter, Nanos, Period, Word};
@@ -55,6 +57,7 @@ pub struct Limit {
     pub bucket: Bucket,
     pub allowance: Allowance,
     pub window: Window,
+    /// With the flags of its [`Lease`].
     period: Half,
     /// The account that the limit was written for; zero if the record is free.
     pub owner: Half,
@@ -86,7 +89,34 @@ impl Limit {
     }
 
     pub fn period(&self) -> Period {
-        Period::from_code(self.period.get())
+        Period::from_code(self.period.get() & lease::PERIOD)
+    }
+
+    #[inline(always)]
+    pub fn lease(&self) -> Lease<'_> {
+        let [wanted, wait, outer] =
+            if self.shape() == Shape::Bucket { self.window.lend() } else { self.bucket.lend() };
+        Lease { flags: &self.period, wanted, wait, outer }
+    }
+
+    /// Of a budget: what `Allowance::spent` would have been when its day or month began.
+    pub fn origin(&self) -> &Word {
+        self.bucket.lend_another()
+    }
+
+    /// As [`Self::capacity`], on all hosts together.
+    pub fn reach(&self) -> u64 {
+        match (self.lease().is_on(), self.shape()) {
+            (false, _) => self.capacity(),
+            (true, Shape::Allowance) => self.capacity() + self.lease().outer.get(),
+            (true, _) => self.lease().outer.get(),
+        }
+    }
+
+    /// The same, but for what is left of a budget in a store that cannot be reached.
+    pub fn attainable(&self) -> u64 {
+        let is_stuck = self.shape() == Shape::Allowance && self.lease().prospect().is_cut_off;
+        if is_stuck { self.capacity() } else { self.reach() }
     }
 
     /// Its place in each agent's shares.
@@ -121,11 +151,15 @@ impl Limit {
         ask: Ask,
         now: Nanos,
     ) -> Result<(), Nanos> {
-        match self.shape() {
+        if self.lease().prospect().is_empty & (ask.need != 0) {
+            return Err(Nanos(self.lease().wait.get()));
+        }
+        let taken = match self.shape() {
             Shape::Allowance => self.allowance.take(ask, self.held.get()),
             Shape::Bucket => self.bucket.take(ask, now),
             Shape::Window => self.window.take(ring().ok_or(Nanos::FOREVER)?, ask, now),
-        }
+        };
+        taken.map_err(|wait| if self.lease().prospect().can_grow { Lease::WAIT } else { wait })
     }
 
     /// Returns what an earlier `take` took.

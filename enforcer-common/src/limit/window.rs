@@ -70,6 +70,22 @@ impl Window {
         self.slot.set(0);
     }
 
+    /// Has a fixed window turn with another clock. `boot` is as in [`Self::configure_fixed`].
+    pub fn align(&self, boot: Nanos) {
+        if self.span.get() == 1 {
+            self.phase.set(boot.0 % self.slot.get().max(1));
+        }
+    }
+
+    pub fn resize(&self, size: u64) {
+        self.size.set(size);
+    }
+
+    #[inline(always)]
+    pub(super) fn lend(&self) -> [&Word; 3] {
+        [&self.size, &self.slot, &self.phase]
+    }
+
     pub(super) fn size(&self) -> u64 {
         self.size.get()
     }
@@ -80,10 +96,13 @@ impl Window {
     }
 
     pub(super) fn free(&self, ring: &Ring, now: Nanos) -> u64 {
+        self.size().saturating_sub(self.used(ring, now))
+    }
+
+    pub fn used(&self, ring: &Ring, now: Nanos) -> u64 {
         let ticks = (0..u64::from(self.span.get()).min(SLOTS)).map(|age| self.tick(now) - age);
         let counts = ticks.map(|tick| (ring.slot(tick).get(), tick));
-        let used = counts.filter(|&(slot, tick)| is_of(slot, tick)).map(|(slot, _)| slot & COUNT);
-        self.size().saturating_sub(used.sum())
+        counts.filter(|&(slot, tick)| is_of(slot, tick)).map(|(slot, _)| slot & COUNT).sum()
     }
 
     /// Adds, checks, and takes back if the check fails.

@@ -1,19 +1,22 @@
 //! Keeps the kernel's accounts and limits in step with the policy, the calendar and the ledger.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use enforcer_common::account::{Account, Mode};
 use enforcer_common::layout::Purse;
 use enforcer_common::{AccountId, LimitId, Nanos};
+use jiff::Timestamp;
+use jiff::civil::Date;
 use jiff::tz::TimeZone;
 
 use super::Books;
 use super::unlisted::Unlisted;
 use crate::kernel::{Directory, Records};
-use crate::ledger::{Ledger, Standing};
+use crate::ledger::{Ledger, Spend, Standing};
 use crate::policy::{Agent, Condition, Kind, Limits, Name, Policy, Scope};
-use crate::quota::{Breaker, Calendar, Now, applied, spent_by};
+use crate::quota::{Breaker, Calendar, Now, Orders, Raises, Target, applied, spent_by};
 
 /// A packet held for longer may not be sent again before TCP gives up.
 const LONGEST_HOLD: Nanos = Nanos::from_secs(60);
@@ -25,6 +28,12 @@ pub(crate) struct Accounts {
     pub(crate) calendar: Calendar,
     /// Of the accounts that are open. The others are read from the ledger when they are needed.
     pub(super) standings: BTreeMap<Scope, Standing>,
+    pub(crate) orders: Orders,
+    /// The grants and the pauses that are in force.
+    pub(crate) raises: Raises,
+    paused: BTreeSet<Target>,
+    /// When the kernel's clock stood at zero, by the store's. Days and months go by that clock.
+    pub(crate) booted: Option<Nanos>,
     zone: TimeZone,
     /// The scopes of the policy and of the runs.
     pub(super) in_use: BTreeSet<Scope>,
@@ -46,6 +55,10 @@ impl Accounts {
             directory: Directory::adopt(&records)?,
             standings: ledger.standings()?,
             calendar: Calendar::at(now.wall, zone)?,
+            orders: ledger.orders(now.wall)?,
+            raises: Raises::new(),
+            paused: BTreeSet::new(),
+            booted: None,
             zone: zone.clone(),
             in_use: BTreeSet::new(),
             fleeting: BTreeSet::new(),
@@ -57,7 +70,37 @@ impl Accounts {
     }
 
     pub(crate) fn books(&mut self) -> Books<'_> {
-        Books::new(&self.ledger, &self.records, self.directory.accounts(), &mut self.standings)
+        let Self { ledger, records, directory, standings, orders, .. } = self;
+        Books { ledger, records: Some(records), accounts: directory.accounts(), standings, orders }
+    }
+
+    /// The same instant by the clock that all hosts go by.
+    pub(crate) fn dated(&self, now: Now) -> Now {
+        let since_1970 = self.booted.map(|booted| i128::from((booted + now.boot).0));
+        let wall = since_1970.and_then(|nanos| Timestamp::from_nanosecond(nanos).ok());
+        Now { wall: wall.unwrap_or(now.wall), ..now }
+    }
+
+    /// The day that budgets are in.
+    pub(crate) fn today(&self) -> Date {
+        self.zone.to_datetime(self.calendar.today().start).date()
+    }
+
+    /// Lifts the pauses that have run out. Returns whether others are in force than last time.
+    pub(crate) fn review_pauses(&mut self, now: Now) -> bool {
+        let now = self.dated(now).wall;
+        self.orders.forget_old(now);
+        let paused = self.orders.paused(now);
+        let has_changed = std::mem::replace(&mut self.paused, paused) != self.paused;
+        if has_changed {
+            self.books().settle_pauses(None, now);
+        }
+        has_changed
+    }
+
+    /// Lets agents try again at once whom the store's absence has stopped.
+    pub(crate) fn forgive_all(&mut self) {
+        self.books().callers().for_each(|(_, account)| forgive(account));
     }
 
     /// The books with the agents that have left, too.
@@ -69,8 +112,8 @@ impl Accounts {
         self.books()
     }
 
-    pub(crate) fn fold(&mut self, now: Now) -> Result<Vec<Scope>> {
-        let zone = self.zone.clone();
+    pub(crate) fn fold(&mut self, now: Now) -> Result<Vec<Spend>> {
+        let (zone, now) = (self.zone.clone(), self.dated(now));
         self.books().fold(&zone, now)
     }
 
@@ -81,10 +124,11 @@ impl Accounts {
         agents: &BTreeMap<Name, Agent>,
         now: Now,
     ) -> Result<()> {
-        let outcome = self.try_to_provision(policy, agents, now);
+        let outcome = self.try_to_provision(policy, agents, self.dated(now));
         if outcome.is_err() {
             // Limits that were set up but bind nobody are free again.
             self.directory = Directory::adopt(&self.records)?;
+            self.directory.is_leasing = policy.store.is_some();
         }
         outcome
     }
@@ -95,8 +139,8 @@ impl Accounts {
         agents: &BTreeMap<Name, Agent>,
         now: Now,
     ) -> Result<()> {
-        // What was spent so far belongs to the teams as they were.
-        self.fold(now)?;
+        self.directory.is_leasing = policy.store.is_some();
+        self.raises = self.orders.raises(now.wall);
         policy.limits_of(agents.iter()).try_for_each(|(scope, _)| self.recall(&scope))?;
         self.books().enrol(agents.iter().map(|(name, agent)| (name, agent.team.as_ref())))?;
         self.zone = policy.timezone.clone();
@@ -163,6 +207,7 @@ impl Accounts {
         self.conditional.retain(|scope, _| defined.contains_key(scope));
         self.retire_the_rest()?;
         self.forgive_where_changed(&before)?;
+        self.books().settle_pauses(None, now.wall);
 
         let config = self.records.config()?;
         let unclassified = self.directory.find(&Scope::agent(&Name::unclassified()));
@@ -184,6 +229,7 @@ impl Accounts {
 
     /// Starts the new day, if one has begun. Returns whether it did.
     pub(crate) fn roll_over(&mut self, now: Now) -> Result<bool> {
+        let now = self.dated(now);
         if self.calendar.holds_at(now.wall) {
             return Ok(false);
         }
@@ -202,8 +248,12 @@ impl Accounts {
         Ok(true)
     }
 
-    /// Whether a schedule or a budget calls for other limits than those in force.
+    /// Whether a schedule, a budget or a grant calls for other limits than those in force.
     pub(crate) fn have_conditions_changed(&self, policy: &Policy, now: Now) -> bool {
+        let now = self.dated(now);
+        if self.orders.raises(now.wall) != self.raises {
+            return true;
+        }
         let schedules = policy.schedules.in_force_at(self.zone.to_datetime(now.wall));
         self.conditional
             .iter()
@@ -211,11 +261,13 @@ impl Accounts {
     }
 
     /// The limits as they are in force.
-    pub(crate) fn concurrency_of(&self, scope: &Scope, limits: &Limits) -> Option<u64> {
-        match self.conditional.get(scope) {
-            Some((limits, met)) => limits.under(met).concurrency(),
-            None => limits.concurrency(),
+    pub(crate) fn in_force<'a>(&self, scope: &Scope, limits: &'a Limits) -> Cow<'a, Limits> {
+        let met = self.conditional.get(scope);
+        let mut limits = met.map_or(Cow::Borrowed(limits), |(all, met)| Cow::Owned(all.under(met)));
+        for (&key, &amount) in self.raises.get(scope).into_iter().flatten() {
+            limits.to_mut().raise(key, amount);
         }
+        limits
     }
 
     /// Sets up an account's own limits, under the conditions that are met now.
@@ -229,11 +281,14 @@ impl Accounts {
     ) -> Result<Vec<LimitId>> {
         let before = self.conditional.remove(scope);
         if limits.conditions().next().is_none() {
-            return self.directory.define(&self.records, id, limits, now);
+            let limits = self.in_force(scope, limits);
+            return self.directory.define(&self.records, id, &limits, now);
         }
         let schedules = policy.schedules.in_force_at(self.zone.to_datetime(now.wall));
         let met = self.conditions_met(scope, limits, &schedules);
-        let ids = self.directory.define(&self.records, id, &limits.under(&met), now)?;
+        let under = limits.under(&met);
+        let in_force = self.in_force(scope, &under);
+        let ids = self.directory.define(&self.records, id, &in_force, now)?;
         let was_met = before.as_ref().map(|(_, before)| before.clone()).unwrap_or_default();
         for condition in met.symmetric_difference(&was_met).filter(|_| scope.kind != Kind::User) {
             let change = if met.contains(condition) { "apply" } else { "no longer apply" };
@@ -276,9 +331,12 @@ impl Accounts {
             return Ok(id);
         }
         let id = self.directory.open(&self.records, scope, now)?;
+        if scope.kind == Kind::Agent {
+            let paused = self.books().own_pause(&scope.name);
+            self.records.account(id)?.paused.set(paused as u32);
+        }
         if let Some(standing) = self.standings.get(scope) {
             let account = self.records.account(id)?;
-            account.paused.set(standing.paused as u32);
             // The record before this one was lost with calls under way, which may have been served.
             standing.mark.held.count_for(account);
         }
@@ -343,6 +401,7 @@ type Term = (LimitId, u64, u64);
 fn configure(account: &Account, agent: &Agent) {
     account.set_mode(agent.mode);
     account.dry_run.set(agent.dry_run.into());
+    account.essential.set(agent.is_essential.into());
     account.max_wait.set(Nanos::from(agent.max_wait).min(LONGEST_HOLD).0);
     account.tariff.input_price.set(agent.price().input(agent.cache_share));
     account.tariff.output_price.set(agent.price().output);
@@ -356,6 +415,8 @@ fn configure(account: &Account, agent: &Agent) {
 fn open_purse(purse: &Account, agent: &Account) {
     purse.dry_run.set(agent.dry_run.get());
     purse.max_wait.set(agent.max_wait.get());
+    purse.essential.set(agent.essential.get());
+    purse.paused_with.set(agent.paused_with.get());
     purse.paused.set(agent.paused.get());
     purse.tariff.input_price.set(0);
     purse.tariff.output_price.set(0);

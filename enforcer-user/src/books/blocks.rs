@@ -1,14 +1,15 @@
 //! Says which limit stands in an agent's way, and until when, from the maps alone.
 
 use anyhow::Result;
-use enforcer_common::account::{Account, Cause};
+use enforcer_common::account::{Account, Cause, EMERGENCY, Refusal};
 use enforcer_common::limit::{Limit, Shape};
 use enforcer_common::{AccountId, LimitId, Nanos};
 use jiff::{RoundMode, Timestamp, TimestampRound, Unit};
 use serde::{Deserialize, Serialize};
 
 use crate::kernel::Records;
-use crate::policy::{Name, show_amount};
+use crate::policy::{Kind, Name, Scope, show_amount};
+use crate::provider::Why;
 use crate::quota::{Now, applied};
 use crate::text;
 
@@ -22,6 +23,28 @@ pub(crate) enum Reason {
     Breaker,
     Budget,
     Paused,
+}
+
+impl Reason {
+    pub(crate) fn why(self) -> Why {
+        match self {
+            Self::Protocol | Self::Rate => Why::Rate,
+            Self::Breaker => Why::Breaker,
+            Self::Budget => Why::Budget,
+            Self::Paused => Why::Paused,
+        }
+    }
+
+    /// What an agent is called that is held back so.
+    pub(crate) fn state(reason: Option<Self>) -> &'static str {
+        match reason {
+            None | Some(Self::Protocol) => "active",
+            Some(Self::Rate) => "limited",
+            Some(Self::Breaker) => "breaker-open",
+            Some(Self::Budget) => "exhausted",
+            Some(Self::Paused) => "paused",
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,8 +74,9 @@ impl Block {
             }
         }
         // A provider's limit, or one that has something left but not enough for the call.
+        let stands = |it: Refusal| it.until > now.boot && !matches!(it.cause, Cause::Lease(_));
         let last = Self::last(records, account, now)?
-            .filter(|_| account.last_refusal().is_some_and(|refusal| refusal.until > now.boot));
+            .filter(|_| account.last_refusal().is_some_and(stands));
         blocks.extend(last.filter(|last| {
             let is_known =
                 blocks.iter().any(|b| (&b.limit, &b.scope) == (&last.limit, &last.scope));
@@ -64,10 +88,24 @@ impl Block {
             blocks.push(Self::breaker(open_until, now));
         }
         if account.paused.get() != 0 {
-            blocks.push(Self::paused(name));
+            blocks.push(Self::pause_of(records, name, account)?);
         }
         blocks.sort_by_key(|block| std::cmp::Reverse((block.reason, block.lifts_at)));
         Ok(blocks)
+    }
+
+    /// The pause, or else the limit behind it all, of which an open breaker is only a consequence.
+    pub(crate) fn behind_refusals(
+        records: &Records,
+        name: &Name,
+        account: &Account,
+        now: Now,
+    ) -> Result<Option<Self>> {
+        match Self::last(records, account, now)? {
+            _ if account.paused.get() != 0 => Self::pause_of(records, name, account).map(Some),
+            None => Ok(Self::all(records, name, account, now)?.into_iter().next()),
+            last => Ok(last),
+        }
     }
 
     /// What last held or refused the agent, whether or not it still does.
@@ -103,6 +141,12 @@ impl Block {
                 let message = format!(
                     "it has had its share of {key} {rate} of {scope}, and the rest is kept for other agents"
                 );
+                return Ok(passing(message).about(key, scope));
+            }
+            Cause::Lease(id) => {
+                let limit = records.limit(id)?;
+                let (key, scope) = (Records::key_of(limit), scope_of(records, limit)?);
+                let message = format!("this host waits for a larger lease of {key} of {scope}");
                 return Ok(passing(message).about(key, scope));
             }
             Cause::Pushback(id) => {
@@ -177,6 +221,24 @@ impl Block {
         Self::other(Reason::Paused, None, format!("paused until `enforcer resume {name}`"))
     }
 
+    pub(crate) fn pause_of(records: &Records, name: &Name, account: &Account) -> Result<Self> {
+        let message = match AccountId(account.paused_with.get()) {
+            AccountId::NONE => return Ok(Self::paused(name)),
+            EMERGENCY => {
+                "paused because the day's spend is 50% past `soft-usd-per-day`, until the \
+                          day ends or `enforcer resume --all`"
+                    .into()
+            }
+            id => match records.scope_of(id)?.filter(|scope| scope.kind == Kind::Team) {
+                Some(Scope { name, .. }) => {
+                    format!("paused with its team until `enforcer resume --team {name}`")
+                }
+                None => "paused with every agent until `enforcer resume --all`".into(),
+            },
+        };
+        Ok(Self::other(Reason::Paused, None, message))
+    }
+
     /// The message, and when it lifts.
     pub(crate) fn sentence(&self, now: Timestamp) -> String {
         let message = &self.message;
@@ -203,8 +265,13 @@ impl Block {
             if key.meter.is_estimated() && !is_held { ", as estimated from bytes" } else { "" };
         let (reason, lifts_at, state) = match limit.shape() {
             _ if limit.rate.get() == 0 => (Reason::Budget, None, "admits nothing".into()),
-            Shape::Allowance if is_held && limit.capacity() != 0 => {
-                let left = show_amount(limit.capacity(), key.meter);
+            Shape::Allowance if limit.attainable() < limit.reach() => {
+                let state =
+                    "cannot be drawn on: this host's lease is spent, and the store is out of reach";
+                (Reason::Budget, None, state.into())
+            }
+            Shape::Allowance if is_held && limit.reach() != 0 => {
+                let left = show_amount(limit.reach(), key.meter);
                 (Reason::Budget, renewal(limit), format!("has {left} left, {TOO_LITTLE}"))
             }
             Shape::Allowance => (Reason::Budget, renewal(limit), format!("is spent{estimated}")),

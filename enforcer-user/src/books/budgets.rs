@@ -1,18 +1,56 @@
-//! Refills allowances from the ledger.
+//! Refills allowances from the ledger, and says how far they are spent.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use anyhow::Result;
+use enforcer_common::account::Counter;
 use enforcer_common::limit::Shape;
-use enforcer_common::{AccountId, LimitId, Period};
+use enforcer_common::{AccountId, LimitId, Meter, Period};
 
-use super::Books;
+use super::{Accounts, Books, blocks};
+use crate::kernel::Records;
 use crate::policy::Scope;
-use crate::quota::{Calendar, Now};
+use crate::quota::{Calendar, Now, applied};
+use crate::telemetry::Budget;
+
+impl Accounts {
+    /// Those of which at least `share` is spent.
+    pub(crate) fn budgets(&self, share: f64) -> Result<Vec<Budget>> {
+        let (mut budgets, mut estimated) = (Vec::new(), HashSet::new());
+        for (scope, &owner) in self.directory.accounts() {
+            let account = self.records.account(owner)?;
+            let has_estimates = account.counter(Counter::TokensIn).get() != 0;
+            for id in applied(account) {
+                let limit = self.records.limit(id)?;
+                let (cap, key) = (limit.rate.get(), Records::key_of(limit));
+                if key.is_rate() || cap == 0 {
+                    continue;
+                }
+                estimated.extend((has_estimates && key.meter.is_estimated()).then_some(id));
+                let spent = cap.saturating_sub(limit.reach());
+                if limit.owner.get() == owner.0 && spent as f64 >= share * cap as f64 {
+                    let budget = Budget {
+                        scope: scope.clone(),
+                        limit: key.to_string(),
+                        is_money: key.meter == Meter::Usd,
+                        cap,
+                        spent,
+                        is_estimated: false,
+                        renews_at: blocks::renewal(limit),
+                    };
+                    budgets.push((id, budget));
+                }
+            }
+        }
+        let marked = |(id, budget)| Budget { is_estimated: estimated.contains(&id), ..budget };
+        Ok(budgets.into_iter().map(marked).collect())
+    }
+}
 
 impl Books<'_> {
     /// Grants each allowance among `limits` what is left of its budget, unless it was already
     /// granted that for this window. On one host nothing more is needed until the window ends.
+    /// One that hosts share is left empty, for a lease to fill.
     /// `only_of` is the owner of them all, if they have one that counts its own usage.
     pub(super) fn refill(
         &self,
@@ -46,7 +84,11 @@ impl Books<'_> {
                 let used =
                     owner.and_then(|owner| usage.get(&owner)).map_or(0, |u| u.on(limit.meter()));
                 let left = limit.rate.get().cast_signed().saturating_sub_unsigned(used);
-                limit.allowance.refill(spent, left);
+                if limit.lease().is_on() {
+                    limit.lease().outer.set(left.try_into().unwrap_or(0));
+                    limit.origin().set(spent.wrapping_sub(used));
+                }
+                limit.allowance.refill(spent, if limit.lease().is_on() { 0 } else { left });
                 limit.allowance.renews_at.set(window.end.as_second().cast_unsigned());
             }
         }

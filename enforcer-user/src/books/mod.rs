@@ -6,6 +6,9 @@
 mod accounts;
 mod blocks;
 mod budgets;
+mod explanation;
+mod merge;
+mod pauses;
 mod reclaim;
 mod shared;
 mod stats;
@@ -16,23 +19,23 @@ mod vacancy;
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
-use enforcer_common::account::Pause;
-use enforcer_common::{AccountId, Nanos};
+use enforcer_common::{AccountId, Meter, Nanos};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
 pub(crate) use accounts::Accounts;
 pub(crate) use blocks::{Block, Reason};
+pub(crate) use explanation::{Explanation, Term};
 pub(crate) use shared::SharedStats;
-pub(crate) use stats::{AgentStats, Requests, Stats, ToolStats, dollars};
+pub(crate) use stats::{AgentStats, HostStats, LastRefusal, Requests, Stats, ToolStats};
 pub(crate) use tasks::TaskStats;
 pub(crate) use vacancy::Vacancy;
 
 use crate::folders::Folders;
 use crate::kernel::{Pins, Records};
-use crate::ledger::{Entry, Ledger, Mark, Spend, Standing};
+use crate::ledger::{Detail, Entry, Ledger, Mark, Spend, Standing};
 use crate::policy::{Kind, Name, Scope, nearest};
-use crate::quota::{Amount, Breaker, Now, Usage};
+use crate::quota::{Amount, Now, Orders, Usage};
 
 pub(crate) struct Books<'a> {
     pub(crate) ledger: &'a Ledger,
@@ -40,18 +43,10 @@ pub(crate) struct Books<'a> {
     records: Option<&'a Records>,
     accounts: &'a BTreeMap<Scope, AccountId>,
     standings: &'a mut BTreeMap<Scope, Standing>,
+    pub(crate) orders: &'a mut Orders,
 }
 
 impl<'a> Books<'a> {
-    fn new(
-        ledger: &'a Ledger,
-        records: &'a Records,
-        accounts: &'a BTreeMap<Scope, AccountId>,
-        standings: &'a mut BTreeMap<Scope, Standing>,
-    ) -> Self {
-        Self { ledger, records: Some(records), accounts, standings }
-    }
-
     /// Opens the books with no daemon's help.
     pub(crate) fn with<T>(folders: &Folders, work: impl FnOnce(Books) -> Result<T>) -> Result<T> {
         if !Ledger::exists(&folders.state_dir) {
@@ -65,21 +60,27 @@ impl<'a> Books<'a> {
             records: records.as_ref(),
             accounts: &accounts.into_iter().flatten().collect(),
             standings: &mut ledger.standings()?,
+            orders: &mut ledger.orders(Timestamp::now())?,
             ledger: &ledger,
         })
     }
 
-    /// Copies what the kernel has counted into the ledger, and returns whose counters had moved.
-    pub(crate) fn fold(&mut self, zone: &TimeZone, now: Now) -> Result<Vec<Scope>> {
+    /// Copies what the kernel has counted into the ledger, and returns that.
+    pub(crate) fn fold(&mut self, zone: &TimeZone, now: Now) -> Result<Vec<Spend>> {
         let entries = self.unfolded(None, now)?;
         if !entries.is_empty() {
             self.ledger.add(&entries, zone)?;
         }
         let moved = entries.into_iter().map(|Entry { spend, mark, .. }| {
             self.standings.entry(spend.scope.clone()).or_default().mark = mark;
-            spend.scope
+            spend
         });
         Ok(moved.collect())
+    }
+
+    /// What the kernel has counted and the ledger does not have yet.
+    pub(crate) fn recent_details(&self, zone: &TimeZone, now: Now) -> Result<Vec<Detail>> {
+        Ok(self.unfolded(None, now)?.iter().filter_map(|entry| entry.detail(zone)).collect())
     }
 
     /// Records the agents that are new, or have changed team.
@@ -98,30 +99,6 @@ impl<'a> Books<'a> {
             self.standings.entry(scope).or_default().team = team;
         }
         Ok(())
-    }
-
-    /// The kernel is told first, so that the kill switch works on a full disk too.
-    pub(crate) fn set_paused(&mut self, agent: &Name, paused: Pause) -> Result<()> {
-        let scope = self.known_agent(agent)?;
-        // A second, plain pause must not let an isolated agent out.
-        let before = self.standings.get(&scope).map(|standing| standing.paused);
-        let paused =
-            before.filter(|&b| b == Pause::Isolated && paused == Pause::Paused).unwrap_or(paused);
-        let is_its = |other: &Scope| {
-            *other == scope || other.as_purse().is_some_and(|(owner, _)| owner == *agent)
-        };
-        let ids = self.accounts.iter().filter(|(other, _)| is_its(other));
-        for (records, &id) in ids.filter_map(|(_, id)| self.records.map(|records| (records, id))) {
-            let account = records.account(id)?;
-            account.paused.set(paused as u32);
-            if paused == Pause::Running {
-                Breaker::close(&account.gate);
-            }
-        }
-        self.standings.entry(scope.clone()).or_default().paused = paused;
-        let stored = self.ledger.set_paused(&scope, paused);
-        stored
-            .map_err(|error| error.context("done in the kernel, but it will not outlast a reboot"))
     }
 
     pub(crate) fn id_of(&self, agent: &Name) -> Option<AccountId> {
@@ -171,7 +148,11 @@ impl<'a> Books<'a> {
             let usage = mark.counters - last.unwrap_or_default().counters;
             if !usage.is_zero() || held != last.unwrap_or_default().held {
                 let team = standing.and_then(|standing| standing.team.clone());
-                let at = now.to_wall(Nanos(account.last_spent.get()));
+                // An agent may be refused for days after it last spent anything.
+                let has_spent = Meter::ALL.into_iter().any(|meter| usage.on(meter) != 0)
+                    || usage.refusals() == 0;
+                let at = if has_spent { &account.last_spent } else { &account.last_active };
+                let at = now.to_wall(Nanos(at.get()));
                 entries.push(Entry {
                     spend: Spend { scope: scope.clone(), team, usage },
                     user: records.scope_of(AccountId(account.user.get()))?,
@@ -189,7 +170,7 @@ impl<'a> Books<'a> {
         (self.standings.keys().chain(in_kernel_only)).filter(|scope| scope.kind == Kind::Agent)
     }
 
-    fn known_agent(&self, name: &Name) -> Result<Scope> {
+    pub(crate) fn known_agent(&self, name: &Name) -> Result<Scope> {
         let scope = Scope::agent(name);
         if !self.standings.contains_key(&scope) && !self.accounts.contains_key(&scope) {
             let known: Vec<_> = self.agents().map(|scope| &scope.name).collect();

@@ -8,21 +8,21 @@ use enforcer_common::{Meter, Nanos};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::Books;
 use super::stats::LimitStats;
 use super::unlisted::Unlisted;
-use super::{Books, dollars};
 use crate::kernel::Directory;
 use crate::policy::{Kind, Name, Scope};
 use crate::quota::{Now, Usage};
-use crate::text::{list, span};
+use crate::text::{in_dollars, list, span};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct SharedStats {
-    kind: String,
-    name: Name,
-    requests: u64,
-    tokens: u64,
-    usd: f64,
+    pub(super) kind: String,
+    pub(super) name: Name,
+    pub(super) requests: u64,
+    pub(super) tokens: u64,
+    pub(super) usd: f64,
     /// As they are in force, with the headroom taken off.
     limits: Vec<LimitStats>,
     /// What the provider has stated, whether or not it is used.
@@ -54,7 +54,7 @@ impl Books<'_> {
                 name: scope.name.clone(),
                 requests: usage.get(Counter::RequestsAdmitted),
                 tokens: usage.on(Meter::Tokens),
-                usd: dollars(usage.on(Meter::Usd)),
+                usd: in_dollars(usage.on(Meter::Usd)),
                 limits: limits.collect::<Result<_>>()?,
                 announced: announced
                     .iter()

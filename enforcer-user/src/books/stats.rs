@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use enforcer_common::account::{Account, Counter, Pause};
+use enforcer_common::account::{Account, Cause, Counter, Pause};
 use enforcer_common::limit::Shape;
 use enforcer_common::{LimitId, Meter};
 use jiff::Timestamp;
@@ -13,9 +13,9 @@ use super::blocks::{self, Reason};
 use super::{Block, Books, SharedStats};
 use crate::discovery::Strays;
 use crate::kernel::{Interface, Records, WayAround};
-use crate::policy::{NANODOLLARS, Name, Scope};
+use crate::policy::{Name, Scope};
 use crate::quota::{Amount, Now, Usage, applied};
-use crate::text::count;
+use crate::text::{count, in_dollars};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Stats {
@@ -25,6 +25,16 @@ pub(crate) struct Stats {
     pub(crate) shared: Vec<SharedStats>,
     /// Until then everything is admitted.
     pub(crate) suspended_until: Option<Timestamp>,
+    /// With `--fleet`: those whose figures are in these.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) hosts: Option<Vec<HostStats>>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct HostStats {
+    pub(crate) name: Name,
+    /// False if its figures are the last that it left.
+    pub(crate) current: bool,
 }
 
 /// Totals since the name was first seen.
@@ -182,7 +192,7 @@ impl Books<'_> {
         let agents = scopes.into_iter().map(agent).collect::<Result<_>>()?;
         let suspension = self.records.map(|records| records.suspension(now)).transpose()?;
         let shared = if only.is_none() { self.shared(&totals, now)? } else { Vec::new() };
-        Ok(Stats { agents, shared, suspended_until: suspension.flatten() })
+        Ok(Stats { agents, shared, suspended_until: suspension.flatten(), hosts: None })
     }
 
     /// `scope` is the agent `name` itself, or one of its purses.
@@ -204,15 +214,8 @@ impl Books<'_> {
         }
         let is_suspended =
             self.records.is_some_and(|r| r.suspension(now).is_ok_and(|at| at.is_some()));
-        stats.state = match stats.blocked_by.first().map(|block| block.reason) {
-            _ if stats.dry_run || is_suspended => "active",
-            None | Some(Reason::Protocol) => "active",
-            Some(Reason::Rate) => "limited",
-            Some(Reason::Breaker) => "breaker-open",
-            Some(Reason::Budget) => "exhausted",
-            Some(Reason::Paused) => "paused",
-        }
-        .into();
+        let block = stats.blocked_by.first().filter(|_| !stats.dry_run && !is_suspended);
+        stats.state = Reason::state(block.map(|block| block.reason)).into();
         Ok(stats)
     }
 }
@@ -283,7 +286,7 @@ impl AgentStats {
             in_kernel: false,
             estimated: true,
             estimated_tokens,
-            estimated_usd: dollars(usage.get(Counter::Usd)),
+            estimated_usd: in_dollars(usage.get(Counter::Usd)),
             held_usd: 0.0,
             connections: Connections {
                 admitted: usage.get(Counter::ConnectionsAdmitted),
@@ -311,7 +314,7 @@ impl AgentStats {
                 cache_write: usage.get(Counter::ExactCacheWrite),
                 output: usage.tokens_out(),
             },
-            usd: dollars(usage.on(Meter::Usd)),
+            usd: in_dollars(usage.on(Meter::Usd)),
             limits: Vec::new(),
             blocked_by: Vec::new(),
             last_refusal: None,
@@ -337,10 +340,12 @@ impl AgentStats {
     fn add_live(&mut self, records: &Records, account: &Account, now: Now) -> Result<()> {
         self.in_kernel = true;
         self.set_mode(account.mode().is_metered());
-        self.held_usd = dollars(Amount::held_by(account).usd);
+        self.held_usd = in_dollars(Amount::held_by(account).usd);
         self.dry_run = account.dry_run.get() != 0;
         self.blocked_by = Block::all(records, &self.name, account, now)?;
-        let at = account.last_refusal().and_then(|refusal| now.to_wall(refusal.at));
+        // A wait for a lease is over in a moment, and no limit was reached.
+        let last = account.last_refusal().filter(|it| !matches!(it.cause, Cause::Lease(_)));
+        let at = last.and_then(|refusal| now.to_wall(refusal.at));
         let last = Block::last(records, account, now)?.zip(at);
         self.last_refusal = last.map(|(block, at)| LastRefusal { at, block });
         self.limits =
@@ -353,19 +358,15 @@ impl LimitStats {
     pub(super) fn of(records: &Records, id: LimitId) -> Result<Self> {
         let limit = records.limit(id)?;
         let number = |amount: u64| match limit.meter() {
-            Meter::Usd => dollars(amount).into(),
+            Meter::Usd => in_dollars(amount).into(),
             _ => amount.into(),
         };
         Ok(Self {
             limit: Records::key_of(limit).to_string(),
             scope: blocks::scope_of(records, limit)?,
             rate: number(limit.rate.get()),
-            left: (limit.shape() == Shape::Allowance).then(|| number(limit.capacity())),
+            left: (limit.shape() == Shape::Allowance).then(|| number(limit.reach())),
             renews_at: blocks::renewal(limit),
         })
     }
-}
-
-pub(crate) fn dollars(nanodollars: u64) -> f64 {
-    nanodollars as f64 / NANODOLLARS as f64
 }

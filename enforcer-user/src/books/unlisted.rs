@@ -50,6 +50,7 @@ impl Accounts {
         if let Some(id) = self.directory.find(scope).filter(|_| self.in_use.contains(scope)) {
             return Ok((id, None));
         }
+        let now = self.dated(now);
         let limits = policy.limits_of_unlisted(scope, self.unlisted.announced.get(&scope.name));
         if self.directory.find(scope).is_none() {
             let need = self.directory.lacks(&self.records, scope, &limits)?;

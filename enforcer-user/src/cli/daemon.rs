@@ -1,4 +1,5 @@
 use std::fs::File;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Mutex;
@@ -13,7 +14,7 @@ use tracing_subscriber::util::SubscriberInitExt as _;
 use crate::cluster::DaemonSetName;
 use crate::daemon::{self, Options};
 use crate::folders::{Busy, Folders};
-use crate::policy::read_duration;
+use crate::policy::{Name, read_duration};
 
 /// The exit status of a transient daemon that found another one on its folders.
 pub(super) const BUSY: u8 = 75;
@@ -36,9 +37,12 @@ pub(super) struct Args {
     /// How long this daemon's connections may go on once another has replaced it
     #[arg(long, value_name = "TIME", env = "ENFORCER_DRAIN", default_value = "5m", value_parser = read_duration)]
     drain: Duration,
-    /// Kubernetes: this node's name [default: the host's name]
-    #[arg(long, value_name = "NAME", env = "ENFORCER_NODE")]
-    node: Option<String>,
+    /// Serve Prometheus metrics at /metrics on this address, such as 127.0.0.1:9464
+    #[arg(long, value_name = "ADDRESS:PORT", env = "ENFORCER_METRICS")]
+    metrics: Option<SocketAddr>,
+    /// This host's name among others, and its node's in Kubernetes [default: the host's name]
+    #[arg(long, value_name = "NAME", env = "ENFORCER_NODE", value_parser = Name::new)]
+    node: Option<Name>,
     /// Kubernetes: detach when this DaemonSet is deleted, and exit only when told to
     #[arg(long, value_name = "NAMESPACE/NAME", env = "ENFORCER_DAEMONSET", value_parser = DaemonSetName::new)]
     daemonset: Option<DaemonSetName>,
@@ -51,14 +55,14 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(folders: &Folders, args: Args) -> Result<ExitCode> {
-    let host = nix::sys::utsname::uname()?.nodename().to_string_lossy().to_lowercase();
     // A daemon that `run` starts must not be swayed by its caller's variables.
     let options = Options {
         policy: args.policy.filter(|_| !args.transient),
         transient: args.transient,
         take_over: args.take_over && !args.transient,
         drain: args.drain,
-        node: args.node.unwrap_or(host),
+        node: args.node.map_or_else(super::host_name, Ok)?,
+        metrics: args.metrics.filter(|_| !args.transient),
         daemonset: args.daemonset.filter(|_| !args.transient),
         remove_taint: args.remove_taint,
     };

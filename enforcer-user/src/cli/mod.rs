@@ -1,23 +1,32 @@
 //! The command line: one file for each command.
 
+mod breaker;
 mod ca;
 mod check;
 mod daemon;
 mod detach;
 mod doctor;
 mod events;
+mod explain;
 mod exposure;
+mod fleet;
+mod grant;
+mod history;
+mod orders;
 mod parked;
 mod pause;
+mod report;
 mod run;
 mod stats;
 mod status;
 mod suspend;
+mod tables;
+mod top;
 
 use std::io::{self, ErrorKind, Write as _};
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use clap::{CommandFactory as _, Parser, Subcommand};
 use serde::de::DeserializeOwned;
 
@@ -25,6 +34,7 @@ use crate::books::Books;
 use crate::control::{self, Request, Unreachable};
 use crate::folders::Folders;
 use crate::kernel::{host, name_service};
+use crate::policy::Name;
 
 /// Stops AI agents from running away with an LLM account, from the kernel.
 #[derive(Parser)]
@@ -51,26 +61,35 @@ enum Command {
     Daemon(daemon::Args),
     Status(status::Args),
     Stats(stats::Args),
+    Top(top::Args),
+    Explain(explain::Args),
+    Report(report::Args),
     Parked(parked::Args),
-    /// Print an event as a line of JSON whenever work is parked or can go on, or a breaker warns or trips
+    /// Print a line of JSON for each refusal, trip, alert and order, and when work is parked or can go on
     Events,
     Check(check::Args),
     Ca(ca::Args),
     /// Say whether this host can run the enforcer, and what to change if not
     Doctor,
-    /// Refuse an agent's calls to providers and tools, and end its open streams
+    /// Refuse the calls of an agent, a team, a task or everyone, and end agents' open streams
     ///
-    /// Its other traffic is untouched, unless it is isolated. The pause lasts until `resume`, through
-    /// restarts and reboots, and works with no daemon.
+    /// Other traffic is untouched, unless an agent is isolated. The pause lasts until `resume`, through
+    /// restarts and reboots, and works with no daemon. With a store it holds on every host.
     Pause {
         #[command(flatten)]
-        agent: pause::Args,
-        /// Also drop every frame on each interface that it has to itself; exits 1 if it has none
-        #[arg(long)]
+        whom: pause::Args,
+        /// Also drop every frame on each interface that the agent has to itself; exits 1 if it has none
+        #[arg(long, conflicts_with_all = ["team", "task", "all"])]
         isolate: bool,
     },
-    /// Lift a pause or an isolation, and close the breakers of the agent and its tasks
+    /// Lift a pause or an isolation, and close the breakers of those that it was for
+    ///
+    /// `--all` lifts `pause --all` and an emergency's pause. Narrower pauses stay.
     Resume(pause::Args),
+    Grant(grant::Args),
+    Revoke(grant::RevokeArgs),
+    Breaker(breaker::Args),
+    History(history::Args),
     Suspend(suspend::Args),
     /// Remove all hooks and pins, and stop the daemon
     ///
@@ -113,7 +132,14 @@ pub fn main() -> ExitCode {
         Command::Check(args) => check::run(&args),
         Command::Ca(args) => ca::run(&folders, &args),
         Command::Doctor => doctor::run(&folders),
-        Command::Pause { agent, isolate } => pause::run(&folders, agent, true, isolate),
+        Command::Top(args) => top::run(&folders, &args),
+        Command::Explain(args) => explain::run(&folders, args),
+        Command::Report(args) => report::run(&folders, &args),
+        Command::Grant(args) => grant::run(&folders, args),
+        Command::Revoke(args) => grant::revoke(&folders, args),
+        Command::Breaker(args) => breaker::run(&folders, args),
+        Command::History(args) => history::run(&folders, &args),
+        Command::Pause { whom, isolate } => pause::run(&folders, whom, true, isolate),
         Command::Resume(args) => pause::run(&folders, args, false, false),
         Command::Suspend(args) => suspend::run(&folders, &args),
         Command::Detach => detach::run(&folders),
@@ -149,6 +175,11 @@ fn ask_or_do<T: DeserializeOwned>(
         Err(error) if error.is::<Unreachable>() => Books::with(folders, alone),
         answer => answer,
     }
+}
+
+fn host_name() -> Result<Name> {
+    let name = nix::sys::utsname::uname()?.nodename().to_string_lossy().to_lowercase();
+    Name::tamed(&name).context("this host has no name; give it one")
 }
 
 /// Writes a line to standard output. A reader that has seen enough, such as `head`, is no error.

@@ -2,10 +2,9 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use comfy_table::{Table, presets};
 use jiff::Timestamp;
 
-use super::{print, say};
+use super::{print, say, tables};
 use crate::folders::Folders;
 use crate::kernel::host;
 use crate::parked::{Filter, Item, Lot};
@@ -120,20 +119,11 @@ fn table(items: &[Item], now: Timestamp) -> String {
     }
     let between =
         |from, to: Timestamp| span(to.duration_since(from).try_into().unwrap_or_default());
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header([
-        "ID",
-        "AGENT",
-        "TASK",
-        "AGE",
-        "SIZE",
-        "STATE",
-        "REFUSED BY",
-    ]);
-    for item in items {
+    let header = ["ID", "AGENT", "TASK", "AGE", "SIZE", "STATE", "REFUSED BY"];
+    let rows = items.iter().map(|item| {
         let reason =
             ["quota_limit", "status"].into_iter().find_map(|key| item.reason[key].as_str());
-        table.add_row([
+        [
             item.id.to_string(),
             item.agent.to_string(),
             item.task_id.iter().map(Name::to_string).collect(),
@@ -146,10 +136,7 @@ fn table(items: &[Item], now: Timestamp) -> String {
                 None => "stopped".into(),
             },
             reason.unwrap_or_default().into(),
-        ]);
-    }
-    for column in table.column_iter_mut() {
-        column.set_padding((0, 2));
-    }
-    table.trim_fmt()
+        ]
+    });
+    tables::for_terminal(header, rows, |_| false)
 }

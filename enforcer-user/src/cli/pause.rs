@@ -1,8 +1,8 @@
 use std::process::ExitCode;
 
-use anyhow::{Context as _, Result};
-use enforcer_common::account::Pause;
+use anyhow::Result;
 
+use super::orders::{self, Signing};
 use super::{ask_or_do, exit_code, exposure, print, say};
 use crate::books::Stats;
 use crate::control::Request;
@@ -11,35 +11,73 @@ use crate::discovery::Coverage;
 use crate::folders::Folders;
 use crate::kernel::host;
 use crate::policy::Name;
+use crate::quota::{Deed, Instruction, Signature, Target};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// The agent
-    #[arg(value_parser = Name::new)]
-    name: Name,
+    #[command(flatten)]
+    whom: Whom,
+    #[command(flatten)]
+    signing: Signing,
 }
 
-pub(super) fn run(
-    folders: &Folders,
-    Args { name }: Args,
-    paused: bool,
-    isolate: bool,
-) -> Result<ExitCode> {
-    let request = Request::Pause { agent: name.clone(), paused, isolate };
+#[derive(clap::Args)]
+#[group(id = "whom", required = true, multiple = false)]
+pub(super) struct Whom {
+    /// An agent
+    #[arg(value_parser = Name::new)]
+    name: Option<Name>,
+    /// Every agent of a team, also those that start later
+    #[arg(long, value_name = "NAME", value_parser = Name::new)]
+    team: Option<Name>,
+    /// Metered: a task with its sub-agents, by its id
+    #[arg(long, value_name = "ID", value_parser = Name::new)]
+    task: Option<Name>,
+    /// Every agent, also those that start later
+    #[arg(long)]
+    all: bool,
+}
+
+impl Whom {
+    pub(super) fn target(self) -> Target {
+        let Self { name, team, task, .. } = self;
+        name.map(Target::Agent)
+            .or(team.map(Target::Team))
+            .or(task.map(Target::Task))
+            .unwrap_or(Target::All)
+    }
+}
+
+pub(super) fn run(folders: &Folders, args: Args, paused: bool, isolate: bool) -> Result<ExitCode> {
+    let (target, signature) = (args.whom.target(), args.signing.sign()?);
+    let deed =
+        |target| if paused { Deed::Pause { target, isolate } } else { Deed::Resume { target } };
+    let outcome = match &target {
+        Target::Agent(name) if orders::find_agent(folders, name)? => {
+            run_here(folders, name, deed(target.clone()), signature)
+        }
+        _ => orders::give(folders, deed(target), None, signature).map(|()| ExitCode::SUCCESS),
+    };
+    outcome.inspect(|_| orders::warn_if_alone(folders))
+}
+
+/// For an agent that this host knows, of which more can be said.
+fn run_here(folders: &Folders, name: &Name, deed: Deed, signature: Signature) -> Result<ExitCode> {
+    let (paused, isolate) =
+        (matches!(deed, Deed::Pause { .. }), matches!(deed, Deed::Pause { isolate: true, .. }));
+    let request =
+        Request::Pause { agent: name.clone(), paused, isolate, signature: Some(signature.clone()) };
     let mut left_by_daemon = None;
     let stats: Stats = ask_or_do(folders, &request, |mut books| {
-        let stored = books.set_paused(&name, Pause::asked_for(paused, isolate));
+        books.known_agent(name)?;
+        let stored =
+            orders::give_alone(folders, &mut books, Instruction { deed, lasts: None, signature });
         if isolate {
-            left_by_daemon = Some(daemon::guarded_interfaces(folders, &books, &name)?);
+            left_by_daemon = Some(daemon::guarded_interfaces(folders, &books, name)?);
         } else if !paused {
-            daemon::mend_interfaces(folders, &books, &name)?;
+            daemon::mend_interfaces(folders, &books, name)?;
         }
-        let stats = books.stats(Some(&name), host::now())?;
-        if stats.agents.iter().any(|agent| agent.state == "paused") {
-            daemon::end_connections(folders, &books, &name)
-                .context("it is paused, but its open connections could not be ended")?;
-        }
-        stored.map(|()| stats)
+        stored.and(books.stats(Some(name), host::now()))
     })?;
     print(format_args!("Agent {name} is {}.", if paused { "paused" } else { "resumed" }))?;
     for agent in &stats.agents {
@@ -61,9 +99,9 @@ pub(super) fn run(
             let gap = "may have interfaces that only a daemon could find".to_owned();
             Coverage { interfaces, gaps: [gap].into(), ..Coverage::default() }
         }
-        None => exposure::outlook(folders, Some(&name))?.remove(&name).unwrap_or_default().guard,
+        None => exposure::outlook(folders, Some(name))?.remove(name).unwrap_or_default().guard,
     };
-    report_isolation(&name, &guard)
+    report_isolation(name, &guard)
 }
 
 fn report_isolation(name: &Name, guard: &Coverage) -> Result<ExitCode> {

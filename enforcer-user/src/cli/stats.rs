@@ -1,11 +1,11 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use comfy_table::{CellAlignment, Table, presets};
 use jiff::Timestamp;
 
 use super::exposure::{self, Exposure};
-use super::{ask_or_do, print};
+use super::fleet::{self, Fleet};
+use super::{ask_or_do, print, tables};
 use crate::books::{AgentStats, Stats, TaskStats, ToolStats};
 use crate::control::Request;
 use crate::folders::Folders;
@@ -22,6 +22,9 @@ pub(super) struct Args {
     /// Only this agent
     #[arg(value_parser = Name::new)]
     agent: Option<Name>,
+    /// Added up over all hosts that share the store
+    #[arg(long)]
+    fleet: bool,
     /// Print JSON
     #[arg(long, conflicts_with = "csv")]
     json: bool,
@@ -31,12 +34,15 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(folders: &Folders, args: Args) -> Result<ExitCode> {
-    let (agent, mut has_daemon) = (args.agent.as_ref(), true);
-    let mut stats: Stats =
+    let (agent, mut has_daemon) = (args.agent.as_ref(), !args.fleet);
+    let mut stats: Stats = if args.fleet {
+        of_the_fleet(folders, agent)?
+    } else {
         ask_or_do(folders, &Request::Stats { agent: args.agent.clone() }, |books| {
             has_daemon = false;
             books.stats(agent, host::now())
-        })?;
+        })?
+    };
     let exposure =
         if has_daemon && !args.csv { exposure::find(folders, agent)? } else { Exposure::new() };
     for agent in &mut stats.agents {
@@ -50,16 +56,28 @@ pub(super) fn run(folders: &Folders, args: Args) -> Result<ExitCode> {
     if args.json {
         print(serde_json::to_string_pretty(&stats)?)?;
     } else if args.csv {
-        print(csv(&stats)?.trim_end())?;
+        let rows = stats.agents.iter().map(|agent| COLUMNS.map(|(_, value)| value(agent)));
+        print(tables::as_csv(COLUMNS.map(|(name, _)| name), rows)?)?;
     } else {
         print(table(&stats, &exposure, host::now().wall))?;
     }
     Ok(ExitCode::SUCCESS)
 }
 
+fn of_the_fleet(folders: &Folders, only: Option<&Name>) -> Result<Stats> {
+    let mut stats = Fleet::require(folders)?.stats()?;
+    fleet::warn_of_silent(stats.hosts.as_deref());
+    if let Some(only) = only {
+        fleet::find_among(&stats, only)?;
+        stats.agents.retain(|agent| agent.name == *only);
+        stats.shared.clear();
+    }
+    Ok(stats)
+}
+
 fn table(stats: &Stats, exposure: &Exposure, now: Timestamp) -> String {
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header([
+    let mut rows = Vec::new();
+    let header = [
         "AGENT",
         "STATE",
         "CONNECTIONS",
@@ -71,14 +89,14 @@ fn table(stats: &Stats, exposure: &Exposure, now: Timestamp) -> String {
         "RECEIVED",
         "TOKENS",
         "SPEND",
-    ]);
+    ];
     let suspension =
         stats.suspended_until.map(|until| format!("\nenforcement is {}", suspension(until)));
     let mut notes = suspension.unwrap_or_default();
     for agent in &stats.agents {
         let AgentStats { name, connections, requests, .. } = agent;
         let tokens_mark = mark(!agent.is_metered() || agent.estimated_tokens != 0);
-        table.add_row([
+        rows.push(vec![
             name.to_string(),
             match agent {
                 AgentStats { dry_run: true, .. } => "dry-run".into(),
@@ -106,7 +124,7 @@ fn table(stats: &Stats, exposure: &Exposure, now: Timestamp) -> String {
             let cells = [format!("  {name}"), state.clone()]
                 .into_iter()
                 .chain(counts.map(|n| n.to_string()));
-            table.add_row(cells.chain([bytes.sent, bytes.received].map(size)));
+            rows.push(cells.chain([bytes.sent, bytes.received].map(size)).collect());
         }
         if agent.dry_run {
             notes += &format!(
@@ -131,20 +149,16 @@ fn table(stats: &Stats, exposure: &Exposure, now: Timestamp) -> String {
         stats.shared.iter().filter_map(|it| it.remark(now)).map(|remark| format!("\n{remark}")),
     );
     notes.extend(exposure::warnings(exposure).map(|warning| format!("\n{warning}")));
-    for (at, column) in table.column_iter_mut().enumerate() {
-        column.set_padding((0, 2));
-        column.set_cell_alignment(if at < 2 { CellAlignment::Left } else { CellAlignment::Right });
-    }
     let gap = if notes.is_empty() { "" } else { "\n" };
-    table.trim_fmt() + gap + &notes
+    tables::for_terminal(header, rows, |at| at >= 2) + gap + &notes
 }
 
 type Column = (&'static str, fn(&AgentStats) -> String);
 
 /// New columns go at the end.
 const COLUMNS: [Column; 29] = [
-    ("name", |a| as_text(a.name.as_str())),
-    ("team", |a| as_text(a.team.as_ref().map_or("", Name::as_str))),
+    ("name", |a| a.name.to_string()),
+    ("team", |a| a.team.iter().map(Name::to_string).collect()),
     ("mode", |a| a.mode.clone()),
     ("state", |a| a.state.clone()),
     ("dry_run", |a| a.dry_run.to_string()),
@@ -163,7 +177,7 @@ const COLUMNS: [Column; 29] = [
     ("tokens_cache_read", |a| a.tokens.cache_read.to_string()),
     ("tokens_output", |a| a.tokens.output.to_string()),
     ("usd", |a| a.usd.to_string()),
-    ("blocked_by", |a| a.blocked_by.iter().take(1).map(|block| as_text(&block.message)).collect()),
+    ("blocked_by", |a| a.blocked_by.iter().take(1).map(|block| block.message.clone()).collect()),
     ("lifts_at", |a| {
         a.blocked_by.iter().take(1).filter_map(|b| Some(b.lifts_at?.to_string())).collect()
     }),
@@ -175,18 +189,3 @@ const COLUMNS: [Column; 29] = [
     ("requests_overran", |a| a.requests.overran.to_string()),
     ("requests_lowered", |a| a.requests.lowered.to_string()),
 ];
-
-fn csv(stats: &Stats) -> Result<String> {
-    let mut writer = csv::Writer::from_writer(Vec::new());
-    writer.write_record(COLUMNS.map(|(name, _)| name))?;
-    for agent in &stats.agents {
-        writer.write_record(COLUMNS.map(|(_, value)| value(agent)))?;
-    }
-    Ok(String::from_utf8(writer.into_inner()?)?)
-}
-
-/// Keeps a spreadsheet from running a cell as a formula.
-fn as_text(cell: &str) -> String {
-    let quote = if cell.starts_with(['=', '+', '-', '@']) { "'" } else { "" };
-    format!("{quote}{cell}")
-}

@@ -65,6 +65,13 @@ pub(super) fn run(folders: &Folders, args: &Args) -> Result<ExitCode> {
             count(status.hooked_cgroups as u64, "cgroup"),
         ))?;
     }
+    if let Some(store) = status.store.as_ref().filter(|store| store.reachable) {
+        print(format_args!(
+            "Limits are shared by {} through {}",
+            count(store.hosts, "host"),
+            store.url
+        ))?;
+    }
     for (kind, lines) in [("problem", &status.problems), ("warning", &status.warnings)] {
         lines.iter().try_for_each(|line| print(format_args!("{kind}: {line}")))?;
     }
@@ -93,6 +100,7 @@ fn without_daemon(folders: &Folders, why: &anyhow::Error) -> Result<Status> {
         hooked_cgroups,
         containers: 0,
         suspended_until,
+        store: None,
         problems: vec![format!("{why}; {consequence}")],
         warnings: Vec::new(),
     })

@@ -8,6 +8,7 @@ use anyhow::{Context as _, Result};
 use serde::de::DeserializeOwned;
 
 use super::{Request, at_socket};
+use crate::quota::{Deed, Instruction};
 
 /// No daemon answered.
 #[derive(Debug)]
@@ -45,11 +46,15 @@ fn exchange<T: DeserializeOwned>(
 pub(super) fn send(run_dir: &Path, request: &Request) -> io::Result<UnixStream> {
     let patience = match request {
         // These can be done without the daemon, so a stuck one must not hold them up for long.
-        Request::Stats { .. } | Request::Pause { isolate: false, .. } => 2,
+        Request::Stats { .. } | Request::Pause { isolate: false, .. } | Request::Flush => 2,
+        Request::Order(Instruction { deed: Deed::Pause { .. } | Deed::Resume { .. }, .. }) => 2,
         // These may have to wait for the guard to pass the verifier.
         Request::Status
         | Request::Outlook { .. }
         | Request::Pause { .. }
+        | Request::Order(_)
+        | Request::Pulse
+        | Request::Explain { .. }
         | Request::Parked(_)
         | Request::Events => 10,
         // A daemon that is starting listens before its programs have passed the verifier.

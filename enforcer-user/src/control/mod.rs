@@ -21,6 +21,7 @@ use crate::discovery::{Coverage, Strays};
 use crate::kernel::WayAround;
 use crate::parked::Errand;
 use crate::policy::{CgroupPath, Flags, Name};
+use crate::quota::{Instruction, Signature};
 
 const SOCKET: &str = "control.sock";
 
@@ -43,7 +44,19 @@ pub(crate) enum Request {
         paused: bool,
         #[serde(default)]
         isolate: bool,
+        #[serde(default)]
+        signature: Option<Signature>,
     },
+    /// Answered with the orders that it has come to.
+    Order(Instruction),
+    /// Answered with a `Pulse`.
+    Pulse,
+    /// Answered with an `Explanation`.
+    Explain {
+        agent: Name,
+    },
+    /// Brings the ledger up to date.
+    Flush,
     /// Enforces on a cgroup for as long as it has processes. Answered with warnings.
     Enter(Run),
     /// Lets go of the runs whose cgroups are empty.
@@ -96,8 +109,18 @@ pub(crate) struct Status {
     #[serde(default)]
     pub(crate) containers: usize,
     pub(crate) suspended_until: Option<jiff::Timestamp>,
+    #[serde(default)]
+    pub(crate) store: Option<StoreStatus>,
     pub(crate) problems: Vec<String>,
     pub(crate) warnings: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct StoreStatus {
+    pub(crate) url: String,
+    pub(crate) reachable: bool,
+    /// Those that were alive when it last answered.
+    pub(crate) hosts: u64,
 }
 
 /// Calls `act` with a path to the socket that fits in 108 bytes, however long the folder's is.

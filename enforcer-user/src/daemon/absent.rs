@@ -1,5 +1,8 @@
 //! What the command line does itself when no daemon is there to do it.
 
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
 use anyhow::Result;
 
 use super::closer::Job;
@@ -13,24 +16,40 @@ use crate::kernel::{Cgroups, Guards, Interface, Pins, host};
 use crate::ledger::Ledger;
 use crate::policy::{Name, Policy};
 
-/// Ends the agent's open connections to providers.
-pub(crate) fn end_connections(folders: &Folders, books: &Books, agent: &Name) -> Result<()> {
-    let Some(id) = books.id_of(agent) else {
+/// The last daemon's policy, and the folder that its files are relative to.
+pub(crate) fn policy_in_force(ledger: &Ledger) -> Result<Option<(Policy, PathBuf)>> {
+    let Memory { policy, folder, .. } = Memory::recall(ledger)?;
+    Ok(Policy::parse(&policy).ok().map(|policy| (policy, folder)))
+}
+
+/// Ends the open connections of these agents to providers.
+pub(crate) fn end_connections(
+    folders: &Folders,
+    books: &Books,
+    agents: &BTreeSet<Name>,
+) -> Result<()> {
+    if agents.is_empty() {
         return Ok(());
-    };
-    let memory = Memory::recall(books.ledger)?;
-    let policy = Policy::parse(&memory.policy).ok();
-    let runs = memory.runs.into_iter().filter(|run| run.agent == *agent);
-    let mut paths: Vec<_> = runs.map(|run| run.cgroup).collect();
-    if let Some(mut policy) = policy {
-        let (mut containers, cgroups) = (Containers::recall(books.ledger)?, Cgroups::find()?);
-        containers.recount(&cgroups, &policy, paths.iter().cloned(), host::boot_time());
-        // Only the agent's own sockets are ended, so the networks of all of these can be searched.
-        paths.extend(containers.census.labelled.into_keys().chain(containers.census.roots));
-        paths.extend(policy.agents.remove(agent).into_iter().flat_map(|agent| agent.cgroups));
-        paths.extend(policy.roots.into_iter().filter(|_| *agent == Name::unclassified()));
     }
-    Job::All(id).run(&Cgroups::find()?, &paths, &Flows::open(&Pins::at(&folders.pin_dir))?)
+    let (memory, cgroups) = (Memory::recall(books.ledger)?, Cgroups::find()?);
+    let (policy, mut shared) = (Policy::parse(&memory.policy).ok(), Vec::new());
+    if let Some(policy) = &policy {
+        let mut containers = Containers::recall(books.ledger)?;
+        let runs = memory.runs.iter().map(|run| run.cgroup.clone());
+        containers.recount(&cgroups, policy, runs, host::boot_time());
+        // Only an agent's own sockets are ended, so the networks of all of these can be searched.
+        shared.extend(containers.census.labelled.into_keys().chain(containers.census.roots));
+    }
+    let flows = Flows::open(&Pins::at(&folders.pin_dir))?;
+    for (agent, id) in agents.iter().filter_map(|agent| Some((agent, books.id_of(agent)?))) {
+        let runs = memory.runs.iter().filter(|run| run.agent == *agent).map(|run| &run.cgroup);
+        let own = policy.iter().filter_map(|it| it.agents.get(agent)).flat_map(|it| &it.cgroups);
+        let roots =
+            policy.iter().filter(|_| *agent == Name::unclassified()).flat_map(|it| &it.roots);
+        let paths = Vec::from_iter(runs.chain(own).chain(roots).chain(&shared).cloned());
+        Job::All(id).run(&cgroups, &paths, &flows)?;
+    }
+    Ok(())
 }
 
 /// The interfaces on which the last daemon left a guard for an agent that is isolated.

@@ -35,13 +35,13 @@ impl Correspondents {
         let ((errands, wanted), (troubled, trouble)) =
             (watch::channel(BTreeSet::new()), watch::channel(None));
         Self {
-            node: options.node.clone(),
+            node: options.node.to_string(),
             news,
             sender,
             followers: BTreeMap::new(),
             errands,
             trouble,
-            _runner: [cluster::run_errands(options.node.clone(), wanted, troubled)]
+            _runner: [cluster::run_errands(options.node.to_string(), wanted, troubled)]
                 .into_iter()
                 .collect(),
             uninstall: options.daemonset.clone().map(cluster::until_deleted).into_iter().collect(),

@@ -9,6 +9,8 @@ use tracing::warn;
 
 use super::closer::{Closer, Job};
 use super::duty::Duty;
+use super::liaison::Liaison;
+use super::lookout::Lookout;
 use super::memory::Memory;
 use super::metering::Metering;
 use super::monitor::Monitors;
@@ -24,7 +26,7 @@ use crate::discovery::{
 };
 use crate::folders::Folders;
 use crate::kernel::sockets::Flows;
-use crate::kernel::{Cgroups, Hooks, Lookups, Pins, Records};
+use crate::kernel::{Lookups, Pins, Records};
 use crate::ledger::Ledger;
 use crate::policy::{Agent, CgroupPath, Kind, LimitKey, Name, Policy, Runtime};
 use crate::proxy::Proxy;
@@ -32,7 +34,11 @@ use crate::quota::Now;
 use crate::text::list;
 
 pub(super) struct Engine {
+    pub(super) host: Name,
     pub(super) accounts: Accounts,
+    /// `None` without a `store`.
+    pub(super) liaison: Option<Liaison>,
+    pub(super) lookout: Lookout,
     pub(super) placement: Placement,
     pub(super) closer: Closer,
     pub(super) metering: Metering,
@@ -67,13 +73,13 @@ impl Engine {
         source: Option<Source>,
         ledger: Ledger,
         folders: &Folders,
-        mut hooks: Hooks,
-        cgroups: Cgroups,
+        mut placement: Placement,
         metering: Metering,
+        host: Name,
         now: Now,
     ) -> Result<Self> {
         let pins = &Pins::at(&folders.pin_dir);
-        hooks.replace_the_old()?;
+        placement.hooks.replace_the_old()?;
         let records = Records::open(pins)?;
         let serial = &records.config()?.serial;
         serial.replace(0, (now.booted() + now.boot).0);
@@ -104,14 +110,17 @@ impl Engine {
             resolved.note(listing.provider, key.start.address(), now.boot);
         }
         let mut engine = Self {
+            host,
+            liaison: None,
+            lookout: Lookout::recall(&ledger)?,
             containers: Containers::recall(&ledger)?,
             overlap: Overlap::in_folder(&folders.run_dir),
             is_overlapping: true,
             suspended_until: Nanos::ZERO,
             accounts: Accounts::adopt(records, ledger, &source.policy.timezone, now)?,
-            closer: Closer::start(cgroups.clone(), Flows::open(pins)?)?,
+            closer: Closer::start(placement.cgroups.clone(), Flows::open(pins)?)?,
             metering,
-            placement: Placement::new(hooks, cgroups),
+            placement,
             source,
             runs,
             agents: BTreeMap::new(),
@@ -131,22 +140,26 @@ impl Engine {
         engine.look_for_others(now)?;
         engine.containers.adopt(&engine.source.policy);
         engine.drop_finished_runs();
+        engine.join_the_fleet(now)?;
+        // What was spent while no daemon ran is no part of the last minute.
+        engine.accounts.fold(now)?;
         engine.apply(now)?;
+        engine.brief_courier()?;
         Ok(engine)
     }
 
     /// Starts over from the maps and the ledger, which a successor may have changed before it failed.
     pub(super) fn restart(self, folders: &Folders, now: Now) -> Result<Self> {
-        let Self { source, accounts, placement, metering, .. } = self;
-        let Placement { hooks, cgroups, .. } = placement;
-        Self::start(Some(source), accounts.ledger, folders, hooks, cgroups, metering, now)
+        let Self { source, accounts, placement, metering, host, .. } = self;
+        let placement = Placement::new(placement.hooks, placement.cgroups);
+        Self::start(Some(source), accounts.ledger, folders, placement, metering, host, now)
     }
 
     /// Puts `source` in force, or leaves the old policy as it was.
     pub(super) fn reload(&mut self, source: Source, now: Now) -> Result<()> {
         let old = std::mem::replace(&mut self.source, source);
         self.containers.adopt(&self.source.policy);
-        if let Err(error) = self.apply(now) {
+        if let Err(error) = self.apply(now).and_then(|()| self.brief_courier()) {
             self.source = old;
             self.containers.adopt(&self.source.policy);
             // If this fails too, it does so before it has changed anything more.
@@ -226,6 +239,9 @@ impl Engine {
     /// Puts the policy and the runs in force. Running it again changes nothing.
     pub(super) fn apply(&mut self, now: Now) -> Result<()> {
         self.recount(now);
+        // What was spent so far belongs to the teams as they were.
+        self.take_stock(now)?;
+        self.join_the_fleet(now)?;
         let policy = &self.source.policy;
         let mut agents = policy.agents.clone();
         for name in self.runs.iter().map(|run| &run.agent).collect::<BTreeSet<_>>() {
@@ -272,6 +288,7 @@ impl Engine {
         self.lookups.set_names(records, providers.name_rows(policy))?;
         self.lookups.set_listings(records, &providers.listings(&self.resolved))?;
         self.agents = agents;
+        self.brief_tasks(now);
         self.share_out(now);
         self.lay_out(now)?;
         self.listen(now)?;

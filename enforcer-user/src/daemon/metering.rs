@@ -17,7 +17,7 @@ use crate::kernel::{Cgroups, Lookups, Pins, Records};
 use crate::parked::Lot;
 use crate::policy::{Agent, CgroupPath, Name};
 use crate::proxy::{Application, Outlets, Proxy, Teller, View};
-use crate::telemetry::Herald;
+use crate::telemetry::{Herald, Journal};
 
 /// Above the range that Linux takes clients' ports from.
 const PORTS: std::ops::Range<u64> = 61_000..65_535;
@@ -46,7 +46,11 @@ pub(super) struct Metering {
 }
 
 impl Metering {
-    pub(super) fn new(folders: &Folders, handed_over: Vec<OwnedFd>) -> Result<Self> {
+    pub(super) fn new(
+        folders: &Folders,
+        handed_over: Vec<OwnedFd>,
+        has_metrics: bool,
+    ) -> Result<Self> {
         let pins = &Pins::at(&folders.pin_dir);
         let (daemon, applications) = mpsc::channel(256);
         Ok(Self {
@@ -54,6 +58,7 @@ impl Metering {
             outlets: Outlets {
                 daemon,
                 herald: Herald::new(),
+                journal: Journal::new(has_metrics).into(),
                 lot: Lot::in_folder(&folders.state_dir).into(),
             },
             teller: Arc::new(Teller::new(Records::open(pins)?)),

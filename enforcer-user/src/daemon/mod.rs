@@ -7,10 +7,14 @@ mod correspondents;
 mod duty;
 mod engine;
 mod handover;
+mod liaison;
+mod lookout;
 mod memory;
 mod metering;
 mod monitor;
+mod orders;
 mod overlap;
+mod pulse;
 mod reach;
 mod runs;
 mod serve;
@@ -21,12 +25,15 @@ mod upkeep;
 mod valet;
 mod watched_file;
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 
-pub(crate) use absent::{detach, end_connections, guarded_interfaces, mend_interfaces};
+pub(crate) use absent::{
+    detach, end_connections, guarded_interfaces, mend_interfaces, policy_in_force,
+};
 
 use self::engine::Engine;
 use self::handover::Entry;
@@ -36,9 +43,11 @@ use self::source::Source;
 use self::watched_file::WatchedFile;
 use crate::cluster::DaemonSetName;
 use crate::control::Server;
+use crate::discovery::Placement;
 use crate::folders::Folders;
 use crate::kernel::{Cgroups, Hooks, Pins, host, process};
 use crate::ledger::Ledger;
+use crate::policy::Name;
 
 #[derive(Clone)]
 pub(crate) struct Options {
@@ -48,7 +57,8 @@ pub(crate) struct Options {
     pub(crate) take_over: bool,
     /// How long connections may go on once another daemon has taken over.
     pub(crate) drain: Duration,
-    pub(crate) node: String,
+    pub(crate) node: Name,
+    pub(crate) metrics: Option<SocketAddr>,
     pub(crate) daemonset: Option<DaemonSetName>,
     pub(crate) remove_taint: Option<String>,
 }
@@ -82,8 +92,10 @@ pub(crate) async fn run(
         if source.as_ref().is_some_and(|source| !source.policy.discovery.is_empty()) {
             hooks.load_the_rest();
         }
-        let metering = Metering::new(folders, listeners)?;
-        let engine = Engine::start(source, ledger, folders, hooks, cgroups, metering, host::now())?;
+        let metering = Metering::new(folders, listeners, options.metrics.is_some())?;
+        let (placement, node) = (Placement::new(hooks, cgroups), options.node.clone());
+        let engine =
+            Engine::start(source, ledger, folders, placement, metering, node, host::now())?;
         match engine.placement.failures.first() {
             Some(failure) if is_first || receipt.is_some() => bail!("{failure}"),
             _ => Daemon::new(engine, log, server, file, options),

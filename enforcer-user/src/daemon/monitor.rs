@@ -3,15 +3,16 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use enforcer_common::account::Account;
+use enforcer_common::account::{Account, Cause};
 use enforcer_common::{AccountId, Nanos};
 use tracing::{info, warn};
 
-use crate::books::{AgentStats, Block, Reason};
+use crate::books::{AgentStats, Block};
 use crate::kernel::Records;
 use crate::policy::{Agent, BreakerRule, Kind, Name, Runaway, Scope, Tripwire};
+use crate::proxy::Outlets;
 use crate::quota::{Breaker, Change, Now, Usage, Velocity};
-use crate::telemetry::{Event, Herald};
+use crate::telemetry::{Event, Herald, Line};
 use crate::text::span;
 
 /// An agent that runs into the same thing again is logged at most this often.
@@ -41,21 +42,46 @@ impl Monitors {
         Ok(())
     }
 
-    /// Returns the agents that have just been paused.
     pub(super) fn observe(
         &mut self,
         records: &Records,
-        herald: &Herald,
+        outlets: &Outlets,
         now: Now,
-    ) -> Result<Vec<AccountId>> {
-        let mut newly_paused = Vec::new();
+    ) -> Result<Findings> {
+        let mut findings = Findings::default();
         for (scope, monitor) in &mut self.0 {
-            monitor.observe(records, herald, scope, now)?;
+            let account = records.account(monitor.id)?;
+            if monitor.run_breaker(account, outlets, &scope.name, now.boot) {
+                let until = Some(Nanos(account.gate.open_until.get())).filter(|it| it.0 != 0);
+                findings.breakers.push((scope.name.clone(), until));
+            }
+            monitor.observe(records, &outlets.herald, scope, now)?;
             let is_news = scope.kind == Kind::Agent && monitor.is_newly_paused(records, now)?;
-            newly_paused.extend(is_news.then_some(monitor.id));
+            findings.newly_paused.extend(is_news.then_some(monitor.id));
         }
-        Ok(newly_paused)
+        Ok(findings)
     }
+
+    /// The agent's breaker is open on another host until then, or has closed there.
+    pub(super) fn follow(&mut self, records: &Records, agent: &Name, until: Option<Nanos>) {
+        let Some(Monitor { id, rule: Some(rule), breaker, .. }) =
+            self.0.get_mut(&Scope::agent(agent))
+        else {
+            return;
+        };
+        match (records.account(*id).ok().filter(|it| it.dry_run.get() == 0), until) {
+            (Some(account), Some(until)) => breaker.follow(&account.gate, *rule, until),
+            (Some(account), None) => Breaker::close(&account.gate),
+            (None, _) => {}
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Findings {
+    pub(super) newly_paused: Vec<AccountId>,
+    /// Those that have opened, each with until when, and those that have closed.
+    pub(super) breakers: Vec<(Name, Option<Nanos>)>,
 }
 
 struct Monitor {
@@ -86,6 +112,39 @@ impl Monitor {
         }
     }
 
+    /// Returns whether it has opened or closed.
+    fn run_breaker(
+        &mut self,
+        account: &Account,
+        outlets: &Outlets,
+        name: &Name,
+        now: Nanos,
+    ) -> bool {
+        let Some(rule) = self.rule else { return false };
+        let Some(change) = self.breaker.observe(&account.gate, rule, now) else { return false };
+        let cooldown = span(rule.cooldown);
+        match change {
+            Change::Opened { refusals } => {
+                let message = format!(
+                    "the breaker opened after {refusals} refusals; it admits one probe in {cooldown}"
+                );
+                warn!("agent {name}: {message}");
+                let (agent, breaker) = (name.clone(), "hammering");
+                outlets.journal.note_trip(Line::of(name), breaker);
+                let event =
+                    Event::Breaker { agent, task_id: None, breaker, tripped: true, message };
+                outlets.herald.announce(event);
+            }
+            Change::Reopened => {
+                warn!(
+                    "agent {name}: the probe was refused, so the breaker reopened for {cooldown}"
+                );
+            }
+            Change::Closed => info!("agent {name}: the probe was admitted, so the breaker closed"),
+        }
+        true
+    }
+
     fn observe(
         &mut self,
         records: &Records,
@@ -94,25 +153,6 @@ impl Monitor {
         now: Now,
     ) -> Result<()> {
         let (account, name) = (records.account(self.id)?, &scope.name);
-        if let Some(rule) = self.rule {
-            let cooldown = || span(rule.cooldown);
-            match self.breaker.observe(&account.gate, rule, now.boot) {
-                Some(Change::Opened { refusals }) => warn!(
-                    "agent {name}: the breaker opened after {refusals} refusals; it admits one probe in {}",
-                    cooldown()
-                ),
-                Some(Change::Reopened) => {
-                    warn!(
-                        "agent {name}: the probe was refused, so the breaker reopened for {}",
-                        cooldown()
-                    );
-                }
-                Some(Change::Closed) => {
-                    info!("agent {name}: the probe was admitted, so the breaker closed")
-                }
-                None => {}
-            }
-        }
         let last_active = account.last_active.get();
         if std::mem::replace(&mut self.last_active, last_active) == last_active {
             return Ok(());
@@ -124,9 +164,14 @@ impl Monitor {
         let [was, is] = [before.tokens, after.tokens]
             .map(|it| (it.input + it.output).saturating_sub(it.cache_read));
         self.watch_tokens(herald, name, is.saturating_sub(was), now.boot);
-        if let Some(setback) = after.setback_since(&before) {
+        // A wait for a lease is over in a moment, and no limit was reached.
+        let awaits_lease =
+            account.last_refusal().is_some_and(|it| matches!(it.cause, Cause::Lease(_)));
+        if let Some(setback) =
+            after.setback_since(&before).filter(|&it| it != "held" || !awaits_lease)
+        {
             let agent = scope.as_purse().map_or_else(|| name.clone(), |(agent, _)| agent);
-            self.log(scope, setback, cause(records, &agent, account, now)?, now);
+            self.log(scope, setback, Block::behind_refusals(records, &agent, account, now)?, now);
         }
         Ok(())
     }
@@ -171,14 +216,5 @@ impl Monitor {
             warn!("{scope} {outcome}: {}", block.sentence(now.wall));
             self.logged = Some((now.boot, outcome, block.message));
         }
-    }
-}
-
-/// The breaker has log lines of its own, so this is the pause, or else the limit behind it all.
-fn cause(records: &Records, name: &Name, account: &Account, now: Now) -> Result<Option<Block>> {
-    let mut blocks = Block::all(records, name, account, now)?.into_iter();
-    match blocks.next().filter(|block| block.reason == Reason::Paused) {
-        None => Block::last(records, account, now),
-        paused => Ok(paused),
     }
 }

@@ -67,6 +67,13 @@ impl Engine {
         self.report(Duty::Guards, outcome.context("cannot keep the guards in place"));
     }
 
+    /// Nothing tells the daemon of a change inside an agent's network, so an answer must not rest on
+    /// what it saw before.
+    pub(super) fn look_afresh(&mut self, now: Now) {
+        self.guarding.forget_interfaces();
+        self.guard(now);
+    }
+
     pub(super) fn outlook(&self, only: Option<&Name>, now: Now) -> Result<BTreeMap<Name, Outlook>> {
         let mut strays =
             if self.fences.are_in_use() { self.fences.strays() } else { BTreeMap::new() };

@@ -25,6 +25,7 @@ pub(super) fn plan(
     agents: &BTreeMap<Name, Agent>,
 ) -> Result<Option<String>> {
     let Accounts { records, directory, .. } = accounts;
+    desk.share_with_others(policy.store.is_some());
     let unlisted = accounts.unlisted_limits(policy);
     let all = policy
         .limits_of(agents.iter())
@@ -32,7 +33,7 @@ pub(super) fn plan(
     for (scope, limits) in all {
         desk.set_concurrency(
             directory.find(&scope).unwrap_or_default(),
-            accounts.concurrency_of(&scope, limits),
+            accounts.in_force(&scope, limits).concurrency(),
         );
     }
 
@@ -66,20 +67,25 @@ impl Engine {
         let teller = &self.metering.teller;
         let looks = self.agents.len() <= MOST_LOOKED_AT
             && teller.with_desk(|desk| desk.asks_who_is_running());
-        let is_stopped = |agent: &Agent| {
-            agent.interfaces.is_empty()
-                && !agent.cgroups.iter().any(|path| self.placement.cgroups.has_processes(path))
-        };
         let stopped = self
             .agents
             .iter()
-            .filter(|(_, agent)| if looks { is_stopped(agent) } else { !agent.is_placed() });
+            .filter(|(_, agent)| if looks { !self.is_running(agent) } else { !agent.is_placed() });
         let stopped: BTreeSet<_> = stopped
             .filter_map(|(name, _)| self.accounts.directory.find(&Scope::agent(name)))
             .collect();
         teller.with_desk(|desk| {
             desk.tick(&self.accounts.records, &|agent| !stopped.contains(&agent), now.boot)
         });
+    }
+
+    pub(super) fn has_running_agents(&self) -> bool {
+        self.agents.values().any(|agent| self.is_running(agent))
+    }
+
+    fn is_running(&self, agent: &Agent) -> bool {
+        !agent.interfaces.is_empty()
+            || agent.cgroups.iter().any(|path| self.placement.cgroups.has_processes(path))
     }
 
     pub(super) fn consider(&mut self, application: Application, now: Now) {
@@ -90,7 +96,9 @@ impl Engine {
             None => accounts.open_unlisted(policy, &scope, &tenant, now),
         };
         let opened = found.and_then(|(id, limits)| {
-            if let Some(most) = limits.map(|limits| accounts.concurrency_of(&scope, &limits)) {
+            if let Some(most) =
+                limits.map(|limits| accounts.in_force(&scope, &limits).concurrency())
+            {
                 self.metering.teller.with_desk(|desk| desk.set_concurrency(id, most));
             }
             Ok(Opened { id, serial: accounts.records.account(id)?.serial.get() })

@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context as _, Result};
+use url::Url;
 
+use crate::fleet::Client;
 use crate::policy::{self, Policy, Price};
 use crate::proxy::Files;
 
@@ -15,6 +17,8 @@ pub(super) struct Source {
     pub(super) folder: PathBuf,
     pub(super) policy: Policy,
     pub(super) files: Files,
+    pub(super) store: Option<Client>,
+    pub(super) webhook: Option<Url>,
 }
 
 impl Source {
@@ -25,7 +29,9 @@ impl Source {
 
     pub(super) fn parse(text: String, folder: PathBuf) -> Result<Self> {
         let policy = Policy::parse_with(&text, price_from_child)?;
-        Ok(Self { files: Files::read(&policy, &folder)?, text, folder, policy })
+        let store = policy.store.as_ref().map(|rule| Client::new(rule, &folder)).transpose()?;
+        let webhook = policy.alerts.webhook.as_ref().map(|it| it.url(&folder)).transpose()?;
+        Ok(Self { files: Files::read(&policy, &folder)?, store, webhook, text, folder, policy })
     }
 }
 

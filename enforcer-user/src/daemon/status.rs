@@ -8,11 +8,13 @@ use enforcer_common::account::Counter;
 
 use super::duty::Duty;
 use super::engine::Engine;
+use super::liaison::Liaison;
 use crate::control::Status;
 use crate::kernel::host;
 use crate::policy::{Name, Scope};
 use crate::proxy::Proxy;
 use crate::quota::Now;
+use crate::telemetry::Courier;
 use crate::text::{count, list, suspension};
 
 impl Engine {
@@ -37,6 +39,8 @@ impl Engine {
         // One tenant's mistake must not stall the rollout of every node.
         let ready = problems.is_empty();
         problems.extend(self.unnamed_sidecars(now.boot));
+        // Nor must a store that the same rollout starts.
+        problems.extend(self.liaison.as_ref().and_then(Liaison::problem));
         let mut warnings = self.containers.warnings(&self.source.policy);
         warnings.extend(
             self.is_overlapping.then(|| "a daemon that was replaced is still draining".into()),
@@ -60,9 +64,11 @@ impl Engine {
                 .iter()
                 .chain(&self.unshared)
                 .chain(&self.valet.trouble)
+                .chain(self.liaison.as_ref().and_then(Liaison::warning))
                 .chain(self.closer.trouble())
                 .cloned(),
         );
+        warnings.extend(self.lookout.courier.as_ref().and_then(Courier::trouble));
         for fault in Fault::ALL {
             let times = self.accounts.records.config()?.faults(fault).get();
             warnings.extend(
@@ -78,6 +84,7 @@ impl Engine {
             hooked_cgroups: self.placement.hooked,
             containers: self.containers.census.labelled.len(),
             suspended_until,
+            store: self.liaison.as_ref().map(Liaison::status),
             problems,
             warnings,
         })

@@ -7,12 +7,12 @@ use tracing::{info, warn};
 use super::closer::Job;
 use super::duty::Duty;
 use super::engine::Engine;
-use crate::books;
+use crate::fleet::Stopped;
 use crate::kernel::process;
-use crate::policy::{Kind, LimitKey, Scope, show_amount};
+use crate::policy::{Kind, LimitKey, Name, Scope, show_amount};
 use crate::proxy::Proxy;
 use crate::quota::Now;
-use crate::text::{dollars, suspension};
+use crate::text::{dollars, in_dollars, suspension};
 
 impl Engine {
     /// Runs the breakers and the calendar.
@@ -21,6 +21,9 @@ impl Engine {
             self.metering.proxy.iter().for_each(Proxy::forget_notes);
             let outcome = self.apply(now);
             self.report(Duty::Hooks, outcome);
+        }
+        if self.accounts.review_pauses(now) {
+            self.brief_tasks(now);
         }
         let outcome = self.watch_suspension(now).and_then(|()| self.watch_agents(now));
         let outcome = outcome.and_then(|()| self.accounts.roll_over(now));
@@ -44,11 +47,13 @@ impl Engine {
     /// Writes the kernel's counters to the ledger.
     pub(super) fn fold(&mut self, now: Now) {
         let outcome =
-            self.look_for_others(now).and_then(|()| self.accounts.fold(now)).and_then(|moved| {
-                moved.iter().try_for_each(|scope| self.check_soft_budgets(scope, now))?;
+            self.look_for_others(now).and_then(|()| self.take_stock(now)).and_then(|moved| {
+                moved.iter().try_for_each(|spend| self.check_soft_budgets(&spend.scope, now))?;
                 self.containers.store(&self.accounts.ledger)?;
+                self.write_history(now)?;
                 self.reclaim(now)
             });
+        let outcome = outcome.and(self.raise_alerts(now));
         self.report(
             Duty::Ledger,
             outcome.context("limits hold, but new spend is only in the kernel"),
@@ -57,7 +62,8 @@ impl Engine {
 
     pub(super) fn tend_tasks(&mut self, now: Now) {
         if let Some(proxy) = &self.metering.proxy {
-            proxy.tend_tasks(|agent| self.agents.contains_key(agent), now.boot);
+            let is_known = |agent: &Name| self.agents.contains_key(agent);
+            proxy.with_tasks(false, |tasks| tasks.tend(is_known, now.boot));
         }
         self.valet.tend(&self.metering.outlets, &self.accounts, now);
     }
@@ -72,7 +78,7 @@ impl Engine {
             if let Some(scope) =
                 self.accounts.records.scope_of(id)?.filter(|it| it.kind == Kind::Agent)
             {
-                let usd = dollars(books::dollars(held.usd));
+                let usd = dollars(in_dollars(held.usd));
                 warn!(
                     "{scope} is charged the {usd} that was set aside for its calls when the last daemon died"
                 );
@@ -119,9 +125,12 @@ impl Engine {
     }
 
     fn watch_agents(&mut self, now: Now) -> Result<()> {
-        for agent in
-            self.monitors.observe(&self.accounts.records, &self.metering.outlets.herald, now)?
-        {
+        let findings =
+            self.monitors.observe(&self.accounts.records, &self.metering.outlets, now)?;
+        for (agent, open_until) in findings.breakers {
+            self.tell_of(Stopped::Agent(agent), open_until, now);
+        }
+        for agent in findings.newly_paused {
             self.closer.end(self.cgroups_of(agent), Job::All(agent));
             self.metering.proxy.iter().for_each(|proxy| proxy.end_calls_of(agent));
         }

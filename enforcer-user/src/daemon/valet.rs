@@ -1,6 +1,6 @@
-//! Looks after parked work: deletes what is too old, and says when the rest can go on.
+//! Says when refused work can go on, and deletes parked work that is too old.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use enforcer_common::Nanos;
@@ -20,6 +20,8 @@ const EXPIRY: Nanos = Nanos::from_secs(5);
 pub(super) struct Valet {
     /// For each agent whose quota is known to be available: `Waiting::since` when that was said.
     announced: BTreeMap<Name, i64>,
+    /// Those that park nothing, and have been refused since that was last said.
+    refused: BTreeSet<Name>,
     expire_at: Nanos,
     /// It is no reason to call the node unready, so it is only a warning.
     pub(super) trouble: Option<String>,
@@ -29,6 +31,10 @@ impl Valet {
     /// A new listener hears of what is available already.
     pub(super) fn say_it_again(&mut self) {
         self.announced.clear();
+    }
+
+    pub(super) fn note_refused(&mut self, agent: &Name) {
+        self.refused.insert(agent.clone());
     }
 
     pub(super) fn tend(&mut self, outlets: &Outlets, accounts: &Accounts, now: Now) {
@@ -42,6 +48,13 @@ impl Valet {
                 Err(error) => self.note(&error),
             }
         }
+        self.refused.retain(|agent| {
+            let is_free = !is_held_back(accounts, agent, now).unwrap_or(true);
+            if is_free && accounts.directory.find(&Scope::agent(agent)).is_some() {
+                outlets.herald.announce(Event::QuotaAvailable { agent: agent.clone(), ready: 0 });
+            }
+            !is_free
+        });
         if outlets.herald.listeners() != 0
             && let Err(error) = self.announce(outlets, accounts, now)
         {
@@ -52,17 +65,8 @@ impl Valet {
     fn announce(&mut self, outlets: &Outlets, accounts: &Accounts, now: Now) -> Result<()> {
         let before = std::mem::take(&mut self.announced);
         for Waiting { agent, ready, since } in outlets.lot.waiting(now.wall)? {
-            if let Some(id) = accounts.directory.find(&Scope::agent(&agent)) {
-                let account = accounts.records.account(id)?;
-                let blocks = Block::all(&accounts.records, &agent, account, now)?;
-                // A breaker that has cooled down waits for just such a call.
-                let stands = |it: &Block| {
-                    it.reason != Reason::Protocol
-                        && (it.reason != Reason::Breaker || it.lifts_at.is_some())
-                };
-                if account.is_enforced(now.boot) && blocks.iter().any(stands) {
-                    continue;
-                }
+            if is_held_back(accounts, &agent, now)? {
+                continue;
             }
             if before.get(&agent).is_none_or(|&said| said < since) {
                 outlets.herald.announce(Event::QuotaAvailable { agent: agent.clone(), ready });
@@ -78,4 +82,15 @@ impl Valet {
             warn!("{trouble}");
         }
     }
+}
+
+fn is_held_back(accounts: &Accounts, agent: &Name, now: Now) -> Result<bool> {
+    let Some(id) = accounts.directory.find(&Scope::agent(agent)) else { return Ok(false) };
+    let account = accounts.records.account(id)?;
+    // A breaker that has cooled down waits for just such a call.
+    let stands = |it: &Block| {
+        it.reason != Reason::Protocol && (it.reason != Reason::Breaker || it.lifts_at.is_some())
+    };
+    let blocks = Block::all(&accounts.records, agent, account, now)?;
+    Ok(account.is_enforced(now.boot) && blocks.iter().any(stands))
 }

@@ -14,9 +14,13 @@ use enforcer_common::{AccountId, LimitId};
 
 use super::Records;
 use crate::policy::{LimitKey, Limits, Scope};
-use crate::quota::{Now, applied, configure};
+use crate::quota::{Now, applied, configure, configure_leased};
 
 pub(crate) struct Directory {
+    /// Limits that are defined from now on are shared with other hosts.
+    pub(crate) is_leasing: bool,
+    /// Grows whenever the limits of an account may have changed.
+    pub(crate) revision: u64,
     accounts: BTreeMap<Scope, AccountId>,
     free_accounts: Pool,
     free_windows: Pool,
@@ -61,6 +65,8 @@ impl Directory {
         }
         let used = accounts.values().map(|id| id.0).collect();
         Ok(Self {
+            is_leasing: false,
+            revision: 0,
             accounts,
             free_accounts: Pool::new(1..MAX_ACCOUNTS as u32, &used),
             free_windows: Pool::new(1..MAX_WINDOWS as u32, &limits),
@@ -114,6 +120,7 @@ impl Directory {
         account.held.iter().for_each(|word| word.set(0));
         account.set_mode(Mode::Kernel);
         account.paused.set(0);
+        account.paused_with.set(0);
         account.fence.set(0);
         account.learned.set(0);
         account.conduits.set(0);
@@ -168,6 +175,7 @@ impl Directory {
                 Some(&id) => id,
                 None => self.new_limit(records, owner, key, quota.shape(key))?,
             };
+            let configure = if self.is_leasing { configure_leased } else { configure };
             configure(records.limit(id)?, key, quota, now);
             ids.push(id);
         }
@@ -187,6 +195,7 @@ impl Directory {
             pool.give(dropped.0);
         }
         place(records.account(id)?, limits);
+        self.revision += 1;
         Ok(())
     }
 

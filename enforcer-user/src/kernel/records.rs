@@ -82,7 +82,8 @@ impl Records {
         let limit = self.limit(id)?;
         Ok(match limit.shape() {
             // What is only held may yet come back.
-            Shape::Allowance => (limit.capacity() == 0).then_some(Nanos::FOREVER),
+            Shape::Allowance => (limit.attainable() == 0).then_some(Nanos::FOREVER),
+            _ if limit.lease().prospect().can_grow => None,
             _ => limit.take(|| self.ring(id).ok(), Ask::PEEK, now).err(),
         })
     }
@@ -108,11 +109,10 @@ impl Records {
     /// Whether a limit is as a new one would be. A budget always is, since the ledger refills it.
     pub(crate) fn is_at_rest(&self, id: LimitId, now: Nanos) -> Result<bool> {
         let limit = self.limit(id)?;
-        let all = Ask::peek(limit.capacity());
         Ok(match limit.shape() {
             Shape::Allowance => true,
             Shape::Bucket => limit.bucket.is_full(now),
-            Shape::Window => limit.take(|| self.ring(id).ok(), all, now).is_ok(),
+            Shape::Window => limit.window.used(self.ring(id)?, now) == 0,
         })
     }
 

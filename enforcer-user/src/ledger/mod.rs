@@ -1,5 +1,9 @@
 //! Spend and pauses in SQLite, where they outlive the pins and the machine's uptime.
 
+mod details;
+mod leases;
+mod orders;
+mod pruning;
 #[cfg(test)]
 mod tests;
 
@@ -19,10 +23,14 @@ use rusqlite::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub(crate) use details::{Depth, Detail, DetailKey, Figures};
+
 use crate::policy::{Kind, Name, Scope};
 use crate::quota::{Amount, Usage};
 
-const FORMAT: u32 = 1;
+/// Each takes a ledger to the next format, the first from an empty file.
+const STEPS: [&str; 2] = [include_str!("schema.sql"), include_str!("to-format-2.sql")];
+const FORMAT: u32 = STEPS.len() as u32;
 const FILE: &str = "ledger.sqlite";
 
 /// In the order of `Counter::ALL`.
@@ -159,7 +167,7 @@ impl Ledger {
             ", ?".repeat(COLUMNS.len()),
         );
         self.write(|db| {
-            for Entry { spend, user, at, mark } in entries {
+            for entry @ Entry { spend, user, at, mark } in entries {
                 let [kind, name] = key(&spend.scope);
                 db.prepare_cached(
                     "INSERT INTO accounts (kind, name, mark, serial, held) VALUES (?1, ?2, ?3, ?4, ?5) \
@@ -172,6 +180,9 @@ impl Ledger {
                     mark.serial.cast_signed(),
                     serde_json::to_string(&mark.held)?
                 ])?;
+                if let Some(detail) = entry.detail(zone) {
+                    details::add(db, &detail)?;
+                }
                 let day = zone.to_datetime(*at).date().to_string();
                 let of_user = user.iter().map(|user| (key(user), None));
                 for ([kind, name], team) in [([kind, name], spend.team.as_ref())].into_iter().chain(of_user) {
@@ -250,9 +261,11 @@ fn connect(path: &Path) -> Result<Connection> {
     // Not WAL, which needs free space even to be read: `stats` and `pause` must work on a full disk.
     db.pragma_update(None, "journal_mode", "TRUNCATE")?;
     db.pragma_update(None, "synchronous", "FULL")?;
-    if format == 0 {
-        let transaction = db.transaction()?;
-        transaction.execute_batch(include_str!("schema.sql"))?;
+    if format < FORMAT {
+        let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        // Another process may have been quicker.
+        let format: u32 = transaction.pragma_query_value(None, "user_version", |row| row.get(0))?;
+        STEPS.iter().skip(format as usize).try_for_each(|step| transaction.execute_batch(step))?;
         transaction.pragma_update(None, "user_version", FORMAT)?;
         transaction.commit()?;
     }

@@ -7,7 +7,7 @@ use enforcer_common::account::Mode;
 
 use super::{
     Agent, Agents, Cap, Condition, Kind, LimitKey, Limits, Name, Policy, Portion, Provider,
-    Runaway, Scope,
+    Runaway, Runtime, Scope,
 };
 use crate::text::list;
 
@@ -46,6 +46,9 @@ impl Policy {
                 && (tool.timeout.is_some() || !tool.functions.is_empty())
         });
         let mut advice = self.surprises(agents.clone());
+        advice.extend((self.store.is_none() && self.discovery.contains(&Runtime::Kubernetes)).then(|| {
+            "there is no `store`, so every limit is per node: ten nodes can spend ten times a cap".into()
+        }));
         advice.extend(warnings([
             (
                 keys(|meter| meter == Meter::Requests),

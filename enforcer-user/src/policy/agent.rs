@@ -20,7 +20,7 @@ use super::sharing::{Minimum, Priority};
 use super::tree::Node;
 use super::{Algorithm, CgroupPath, LimitKey, Limits, Name, Policy, PolicyError, Quota};
 
-pub(super) const KEYS: [&str; 24] = [
+pub(super) const KEYS: [&str; 25] = [
     "cgroup",
     "sidecar",
     "interface",
@@ -45,6 +45,7 @@ pub(super) const KEYS: [&str; 24] = [
     "fallback",
     "coalesce",
     "parked",
+    "essential",
 ];
 
 const DEFAULT_MAX_OUTPUT: u64 = 16_384;
@@ -94,6 +95,8 @@ pub(crate) struct Agent {
     /// The longest reply of a model whose own is not known, in tokens.
     pub(crate) default_max_output: u64,
     pub(crate) dry_run: bool,
+    /// An emergency leaves it running.
+    pub(crate) is_essential: bool,
     pub(crate) max_wait: Duration,
     pub(crate) breaker: Option<BreakerRule>,
     pub(crate) tripwires: Tripwires,
@@ -172,6 +175,7 @@ pub(super) struct Settings {
     retries: Option<Retries>,
     fallbacks: Option<Fallbacks>,
     coalesces: Option<bool>,
+    is_essential: Option<bool>,
     parking: Option<Option<Parking>>,
     /// Lies below the other keys. [`Self::flatten`] moves it into them.
     profile: Option<Box<Self>>,
@@ -236,6 +240,7 @@ impl Settings {
             "retries" => self.retries = Some(Retries::read(entry)?),
             "fallback" => self.fallbacks = Some(Fallbacks::read(entry)?),
             "coalesce" => self.coalesces = Some(entry.switch()?),
+            "essential" => self.is_essential = Some(entry.switch()?),
             "parked" => self.parking = Some(Parking::read(entry)?),
             "mode" => {
                 self.is_metered = Some(entry.one_of(&[("kernel", false), ("metered", true)])?);
@@ -306,6 +311,7 @@ impl Settings {
         self.fallbacks = top.fallbacks.clone().or(self.fallbacks);
         self.parking = top.parking.or(self.parking);
         self.coalesces = top.coalesces.or(self.coalesces);
+        self.is_essential = top.is_essential.or(self.is_essential);
         self.is_metered = top.is_metered.or(self.is_metered);
         self.falls_back_to_kernel = top.falls_back_to_kernel.or(self.falls_back_to_kernel);
         self.on_short_budget = top.on_short_budget.or(self.on_short_budget);
@@ -331,7 +337,8 @@ impl Policy {
         let written_dry_run = settings.dry_run;
         let mut all_dry = settings.cgroups.is_empty() && settings.interfaces.is_empty();
         for flags in runs {
-            let run = Settings::read(&Field::root(&flags.tree()), Some(self))?;
+            let mut run = Settings::read(&Field::root(&flags.tree()), Some(self))?;
+            run.limits.credit("a flag of `enforcer run`");
             all_dry &= run.dry_run.is_some();
             settings = settings.overlay(&run);
         }
@@ -387,6 +394,7 @@ impl Policy {
             coalesces: all.coalesces.unwrap_or(false),
             on_short_budget: all.on_short_budget.unwrap_or(OnShortBudget::AddLimit),
             default_max_output: all.default_max_output.unwrap_or(DEFAULT_MAX_OUTPUT),
+            is_essential: all.is_essential.unwrap_or(false),
             dry_run: all.dry_run.unwrap_or(false),
             max_wait: all.max_wait.unwrap_or(MAX_WAIT),
             breaker: all.breaker.settle(),

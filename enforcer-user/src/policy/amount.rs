@@ -7,7 +7,7 @@ use rust_decimal::prelude::ToPrimitive as _;
 /// Money is counted in billionths of a dollar.
 pub(crate) const NANODOLLARS: u64 = 1_000_000_000;
 /// A billion dollars, or an exabyte. Sums of such amounts still fit the kernel's signed balances.
-const MOST: u64 = 1_000_000_000_000_000_000;
+pub(super) const MOST: u64 = 1_000_000_000_000_000_000;
 
 const BYTE_UNITS: [(&str, u64); 9] = [
     ("TiB", 1 << 40),
@@ -22,7 +22,7 @@ const BYTE_UNITS: [(&str, u64); 9] = [
 ];
 
 /// Reads an amount in the meter's own unit.
-pub(super) fn read_amount(text: &str, meter: Meter) -> Result<u64, String> {
+pub(crate) fn read_amount(text: &str, meter: Meter) -> Result<u64, String> {
     let lower = text.to_lowercase();
     let bare = match meter {
         Meter::Usd => without_currency(&lower),

@@ -58,6 +58,7 @@ impl Policy {
         strict.soft_budgets.retain(|&(period, _)| !has_budget(period));
         strict.mode = std::cmp::max_by_key(agent.mode, bound.mode, |&mode| strictness(mode));
         strict.dry_run &= bound.dry_run;
+        strict.is_essential &= bound.is_essential;
         strict.team = bound.team.clone().or(strict.team);
         strict.user = bound.user.clone().or(strict.user);
         strict.priority = agent.priority.min(bound.priority);
@@ -87,6 +88,7 @@ impl Policy {
         let kept = [
             (mode, agent.mode == strict.mode),
             ("dry-run", agent.dry_run == strict.dry_run),
+            ("essential", agent.is_essential == strict.is_essential),
             ("team", agent.team == strict.team),
             ("user", agent.user == strict.user),
             ("priority", agent.priority == strict.priority),

@@ -46,10 +46,9 @@ impl<'a> Field<'a> {
         self.error(format!("unknown key{hint}"))
     }
 
-    /// For what a later version will enforce. Passing over it would leave agents less limited than
-    /// the policy says.
-    pub(super) fn unsupported(&self, what: &str) -> PolicyError {
-        self.error(format!("this version cannot enforce {what}"))
+    /// Such as `agents.coder.limits`.
+    pub(super) fn path(&self) -> &str {
+        &self.path
     }
 
     pub(super) fn is_map(&self) -> bool {
@@ -157,6 +156,12 @@ impl<'a> Field<'a> {
 
     pub(super) fn duration(&self) -> Read<Duration> {
         self.parse(read_duration)
+    }
+
+    pub(super) fn duration_from(&self, least_seconds: u64) -> Read<Duration> {
+        let (span, least) = (self.duration()?, Duration::from_secs(least_seconds));
+        let short = || self.error(format!("must be at least {}", crate::text::span(least)));
+        (span >= least).then_some(span).ok_or_else(short)
     }
 
     fn child(&self, index: usize, key: &'a str, node: &'a Node) -> Self {

@@ -231,7 +231,9 @@ impl Policy {
                 return Err(format!("unknown key{}", nearest(key, &known)));
             }
         };
-        Settings::read(&Field::root(&tree), Some(self)).map_err(|error| error.message)
+        let mut read = Settings::read(&Field::root(&tree), Some(self)).map_err(|it| it.message)?;
+        read.limits.credit("a label");
+        Ok(read)
     }
 
     fn check_wishes(&self, name: &Name, wishes: &Settings) -> Result<(), String> {

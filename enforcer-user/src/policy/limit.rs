@@ -2,6 +2,8 @@
 
 mod caps;
 mod conditional;
+mod origins;
+mod raise;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -11,7 +13,9 @@ use enforcer_common::{Meter, Period};
 
 pub(crate) use caps::{Cap, Caps};
 pub(crate) use conditional::Condition;
+pub(crate) use raise::Raisable;
 
+use self::origins::Origins;
 use super::amount::{Portion, read_amount, show_amount};
 use super::field::{Field, Read};
 use super::{PolicyError, Schedules};
@@ -57,7 +61,7 @@ impl LimitKey {
         (meter, period)
     }
 
-    pub(super) fn named(name: &str) -> Option<Self> {
+    pub(crate) fn named(name: &str) -> Option<Self> {
         let words = name.split_once("-per-")?;
         Self::all().find(|key| key.words() == words)
     }
@@ -133,6 +137,7 @@ pub(crate) struct Limits {
     concurrency: Option<Option<u64>>,
     pub(crate) caps: Caps,
     conditional: BTreeMap<Condition, Self>,
+    origins: Origins,
 }
 
 impl Limits {
@@ -145,6 +150,7 @@ impl Limits {
         let mut limits = Self::default();
         for entry in field.entries()? {
             let unlimited = matches!(entry.text(), Ok(v) if v.eq_ignore_ascii_case("unlimited"));
+            limits.origins.note(entry.key, field.path());
             if let Some(key) = LimitKey::named(entry.key) {
                 let quota = (!unlimited).then(|| read_quota(&entry, key, default));
                 limits.quotas.insert(key, quota.transpose()?);
@@ -235,6 +241,7 @@ impl Limits {
         self.caps = own.within(&bound.caps);
         let lowered = self.caps.iter().filter(|&(cap, most)| own.of(cap) != Some(most));
         changed.extend(lowered.map(|(cap, _)| cap.to_string()));
+        self.origins.adopt(&bound.origins, &changed);
         if self.tighten_conditional(bound) {
             changed.extend(conditional::KEYS.map(String::from));
         }
@@ -252,6 +259,7 @@ impl Limits {
             self.concurrency = bound.concurrency;
             changed.push(CONCURRENCY.into());
         }
+        self.origins.adopt(&bound.origins, &changed);
         changed
     }
 
@@ -275,6 +283,7 @@ impl Limits {
 
     pub(super) fn overlay(&mut self, top: &Self) {
         self.overlay_conditional(top);
+        self.origins.overlay(&top.origins);
         self.quotas.extend(&top.quotas);
         self.caps.overlay(&top.caps);
         self.concurrency = top.concurrency.or(self.concurrency);

@@ -3,6 +3,7 @@
 mod account;
 mod advice;
 mod agent;
+mod alerts;
 mod amount;
 mod breakers;
 mod builtin;
@@ -22,9 +23,11 @@ mod profile;
 mod provider;
 mod read;
 mod recovery;
+mod retention;
 mod runaway;
 mod schedule;
 mod sharing;
+mod store;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -39,7 +42,8 @@ use jiff::tz::TimeZone;
 
 pub(crate) use account::{Accounts, Announcement, KeyHash};
 pub(crate) use agent::{Agent, Flags, OnShortBudget};
-pub(crate) use amount::{NANODOLLARS, Portion, show_amount};
+pub(crate) use alerts::AlertRule;
+pub(crate) use amount::{NANODOLLARS, Portion, read_amount, show_amount};
 pub(crate) use breakers::BreakerRule;
 pub(crate) use discovery::Runtime;
 pub(crate) use egress::Allowlist;
@@ -47,16 +51,18 @@ pub(crate) use error::PolicyError;
 pub(crate) use field::read_duration;
 pub(crate) use hosts::{NameState, NameTable};
 pub(crate) use labels::{Labelling, Labels, Ruling};
-pub(crate) use limit::{Algorithm, Cap, Caps, Condition, LimitKey, Limits, Quota};
+pub(crate) use limit::{Algorithm, Cap, Caps, Condition, LimitKey, Limits, Quota, Raisable};
 pub(crate) use name::{CgroupPath, Kind, Name, Scope, nearest};
 pub(crate) use parking::Parking;
 pub(crate) use price::{Price, Rates, WrittenPrices, list_price};
 pub(crate) use provider::{Api, Provider};
 pub(crate) use read::read_file;
 pub(crate) use recovery::{Backoff, Jitter, Retries};
+pub(crate) use retention::{Retention, read_days};
 pub(crate) use runaway::{Action, Runaway, Tripwire, Tripwires};
 pub(crate) use schedule::Schedules;
 pub(crate) use sharing::{Commons, Priority};
+pub(crate) use store::{OnUnreachable, StoreRule};
 pub(crate) use user::Users;
 
 use self::agent::Settings;
@@ -70,6 +76,9 @@ pub(crate) struct Policy {
     pub(crate) discovery: BTreeSet<Runtime>,
     pub(crate) timezone: TimeZone,
     pub(crate) unknown_wait: Duration,
+    pub(crate) store: Option<StoreRule>,
+    pub(crate) alerts: AlertRule,
+    pub(crate) retention: Retention,
     pub(crate) schedules: Schedules,
     pub(crate) org: Limits,
     pub(crate) users: Users,

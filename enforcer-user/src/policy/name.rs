@@ -25,6 +25,12 @@ impl Name {
         }
     }
 
+    /// For text that others chose and that cannot be refused, such as a model's name.
+    pub(crate) fn tamed(text: &str) -> Option<Self> {
+        let tame = text.trim().replace(is_unprintable, "\u{fffd}");
+        Self::new(&tame[..tame.floor_char_boundary(MAX_NAME)]).ok()
+    }
+
     /// The agent that pays for cgroups under a root that no other agent claims.
     pub(crate) fn unclassified() -> Self {
         Self("unclassified".into())
@@ -77,7 +83,8 @@ pub(super) fn has_inner_star(text: &str) -> bool {
 }
 
 /// What a limit applies to. The numbers are stored in pinned maps, the words in the ledger.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub(crate) enum Kind {
     Agent = 1,
     Team = 2,
@@ -133,7 +140,7 @@ impl Kind {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct Scope {
     pub(crate) kind: Kind,
     pub(crate) name: Name,

@@ -21,8 +21,8 @@ use super::price::{PriceTable, Prices, list_price};
 use super::provider::{read_proxy, read_range};
 use super::tree::{self, Node};
 use super::{
-    Algorithm, CgroupPath, Kind, Limits, Name, Policy, PolicyError, Provider, Runtime, Schedules,
-    Scope, Users, builtin, nearest,
+    AlertRule, Algorithm, CgroupPath, Kind, Limits, Name, Policy, PolicyError, Provider, Retention,
+    Runtime, Schedules, Scope, StoreRule, Users, builtin, nearest,
 };
 
 const MAX_FILE: u64 = 16 << 20;
@@ -32,11 +32,14 @@ const HTTPS: u16 = 443;
 const UNKNOWN_WAIT: Duration = Duration::from_secs(10);
 
 /// In the order in which they are read, since the later ones refer to the earlier.
-const KEYS: [&str; 23] = [
+const KEYS: [&str; 26] = [
     "roots",
     "discovery",
     "timezone",
     "unknown-wait",
+    "store",
+    "alerts",
+    "ledger",
     "direct",
     "proxies",
     "upstream-ca-file",
@@ -96,6 +99,9 @@ impl Policy {
             discovery: BTreeSet::new(),
             timezone: TimeZone::UTC,
             unknown_wait: UNKNOWN_WAIT,
+            store: None,
+            alerts: AlertRule::default(),
+            retention: Retention::USUAL,
             schedules: Schedules::default(),
             org: Limits::default(),
             users: Users::default(),
@@ -149,7 +155,10 @@ impl Policy {
                         policy.read_namespace(name, &namespace)?;
                     }
                 }
-                "store" => return Err(entry.unsupported("limits shared between hosts")),
+                "store" => policy.store = Some(StoreRule::read(&entry)?),
+                "alerts" => policy.alerts = AlertRule::read(&entry)?,
+                "ledger" => policy.retention = Retention::read(&entry)?,
+                "retention" => return Err(entry.error("belongs under `ledger`")),
                 key if Settings::is_key(key) && key != "limits" => {
                     return Err(entry.error("belongs under `defaults` or an agent"));
                 }

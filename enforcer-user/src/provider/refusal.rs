@@ -24,6 +24,19 @@ pub(crate) enum Why {
     Error(StatusCode),
 }
 
+impl Why {
+    pub(crate) fn word(self) -> &'static str {
+        match self {
+            Self::Rate => "rate_limited",
+            Self::Breaker => "breaker_open",
+            Self::Budget => "budget_exhausted",
+            Self::Paused => "paused",
+            Self::Error(status) if status.is_server_error() => "unavailable",
+            Self::Error(_) => "invalid_request",
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Refusal {
     pub(crate) why: Why,
@@ -111,14 +124,7 @@ impl Refusal {
 
     /// What has refused the call, in the enforcer's own fields.
     pub(crate) fn reason(&self) -> Value {
-        let status = match self.why {
-            Why::Rate => "rate_limited",
-            Why::Breaker => "breaker_open",
-            Why::Budget => "budget_exhausted",
-            Why::Paused => "paused",
-            Why::Error(status) if status.is_server_error() => "unavailable",
-            Why::Error(_) => "invalid_request",
-        };
+        let status = self.why.word();
         let task =
             self.sequel.task.as_ref().filter(|_| self.sequel.is_by_task).map(|task| ("task", task));
         let (scope, name) =

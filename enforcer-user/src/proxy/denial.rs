@@ -4,10 +4,10 @@ use enforcer_common::account::Cause;
 use enforcer_common::{AccountId, Nanos};
 use http::StatusCode;
 
-use crate::books::{Block, Reason};
+use crate::books::Block;
 use crate::kernel::{Records, host};
 use crate::policy::{self, Name, Scope};
-use crate::provider::{Refusal, Why};
+use crate::provider::Refusal;
 use crate::quota::Denial;
 
 /// `payer` is the account of the agent `name`, or one of its purses.
@@ -21,11 +21,15 @@ fn explain(records: &Records, agent: AccountId, name: &Name, denial: Denial) -> 
     let now = host::now();
     let (block, until, owner) = match denial {
         Denial::Fault => return None,
-        Denial::Paused => (Block::paused(name), Nanos::FOREVER, agent),
+        Denial::Paused => (
+            Block::pause_of(records, name, records.account(agent).ok()?).ok()?,
+            Nanos::FOREVER,
+            agent,
+        ),
         Denial::Breaker { until } => (Block::breaker(until, now), until, agent),
         Denial::By { cause, until } => {
             let owner = match cause {
-                Cause::Limit(id) | Cause::Holds(id) | Cause::Share(id) => {
+                Cause::Limit(id) | Cause::Holds(id) | Cause::Share(id) | Cause::Lease(id) => {
                     AccountId(records.limit(id).ok()?.owner.get())
                 }
                 Cause::Concurrency(scope)
@@ -43,12 +47,7 @@ fn explain(records: &Records, agent: AccountId, name: &Name, denial: Denial) -> 
     let scope = records.scope_of(owner).ok()?.unwrap_or_else(|| Scope::agent(name));
     let renews_in = || block.lifts_at?.duration_since(now.wall).try_into().ok();
     Some(Refusal {
-        why: match block.reason {
-            Reason::Protocol | Reason::Rate => Why::Rate,
-            Reason::Breaker => Why::Breaker,
-            Reason::Budget => Why::Budget,
-            Reason::Paused => Why::Paused,
-        },
+        why: block.reason.why(),
         message: block.sentence(now.wall).into(),
         lifts_in: if until == Nanos::FOREVER {
             renews_in()

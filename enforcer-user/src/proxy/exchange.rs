@@ -109,6 +109,7 @@ impl Exchange<'_> {
         let caller = Caller::take_from(&mut head, payer.view, payer.terms, payer.seller)
             .map_err(|why| self.reject(StatusCode::BAD_REQUEST, why))?;
 
+        payer.shared.journal.note_arrival(&payer.terms.name, is_a_retry(&head.headers));
         let upgrade = socket::Upgrade::asked_in(&mut head, request.format, &caller);
         let (step, verdict) =
             Step::begin(payer, &caller, &request.order, request.transcript.take().as_ref());
@@ -240,6 +241,14 @@ impl Exchange<'_> {
         tracing::debug!("agent {}: {}", refusal.agent, refusal.message);
         refusal
     }
+}
+
+/// The SDKs of OpenAI, Anthropic and AWS say so.
+fn is_a_retry(headers: &HeaderMap) -> bool {
+    let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
+    let attempt = text("amz-sdk-request").into_iter().flat_map(|it| it.split(';'));
+    text("x-stainless-retry-count").is_some_and(|count| count != "0")
+        || attempt.filter_map(|it| it.trim().strip_prefix("attempt=")).any(|it| it != "1")
 }
 
 pub(super) fn strip(headers: &mut HeaderMap) {

@@ -9,6 +9,7 @@ use super::view::tenant;
 use crate::policy::Announcement;
 use crate::provider::{Pushback, announced_in};
 use crate::quota::{Answer, Turn};
+use crate::telemetry::{Event, Line};
 use crate::text::span;
 
 impl Payer<'_> {
@@ -69,6 +70,17 @@ impl Payer<'_> {
             format!("provider {}, account {}", self.seller.name, tab.account),
             span(rule.cooldown),
         );
+        if turn == Turn::BreakerOpened {
+            let agent = &self.terms.name;
+            self.shared.journal.note_trip(Line::of(agent), "backoff");
+            self.shared.herald.announce(Event::Breaker {
+                agent: agent.clone(),
+                task_id: None,
+                breaker: "backoff",
+                tripped: true,
+                message: format!("{who}: the breaker opened after {} 429s in a row", rule.refusals),
+            });
+        }
         match turn {
             Turn::Gated(wait) => warn!(
                 "{who}: a 429 holds back calls to {:?} for {}",

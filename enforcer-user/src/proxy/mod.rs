@@ -46,7 +46,7 @@ use enforcer_common::account::{Cause, Counter};
 use enforcer_common::{AccountId, Nanos, NetworkId};
 use parking_lot::{Mutex, RwLock};
 use tokio::runtime::Runtime;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Notify, mpsc, watch};
 use tracing::warn;
 
 pub(crate) use authority::{Authority, system_roots_pem};
@@ -64,8 +64,8 @@ use self::stream::Calls;
 use crate::kernel::{Directory, Pins, Steering, host};
 use crate::parked::Lot;
 use crate::policy::Name;
-use crate::quota::{Exhausted, Report};
-use crate::telemetry::Herald;
+use crate::quota::{Exhausted, Report, Tasks};
+use crate::telemetry::{Herald, Journal};
 
 /// How long a client may take over a handshake, a request's head, or the next piece of its body.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -94,6 +94,7 @@ pub(crate) struct Proxy {
 pub(crate) struct Outlets {
     pub(crate) daemon: mpsc::Sender<Application>,
     pub(crate) herald: Herald,
+    pub(crate) journal: Arc<Journal>,
     pub(crate) lot: Arc<Lot>,
 }
 
@@ -105,6 +106,7 @@ struct Shared {
     exhausted: Mutex<Exhausted>,
     roster: Roster,
     herald: Herald,
+    journal: Arc<Journal>,
     lot: Arc<Lot>,
     steering: Steering,
     view: RwLock<Arc<View>>,
@@ -148,7 +150,7 @@ impl Proxy {
         directory: &Directory,
         view: View,
         listeners: Vec<OwnedFd>,
-        Outlets { daemon, herald, lot }: Outlets,
+        Outlets { daemon, herald, journal, lot }: Outlets,
     ) -> Result<Self> {
         let shared = Arc::new(Shared {
             teller: Arc::clone(teller),
@@ -157,6 +159,7 @@ impl Proxy {
             exhausted: Mutex::default(),
             roster: Roster::default(),
             herald,
+            journal,
             lot,
             steering: Steering::open(pins)?,
             view: RwLock::new(Arc::new(view)),
@@ -258,14 +261,22 @@ impl Proxy {
         }
     }
 
-    pub(crate) fn tend_tasks(&self, is_known: impl Fn(&Name) -> bool, now: Nanos) {
-        self.shared.roster.tasks.lock().tend(is_known, now);
+    /// With `may_stop` the calls that wait then look at their tasks again.
+    pub(crate) fn with_tasks<T>(&self, may_stop: bool, work: impl FnOnce(&mut Tasks) -> T) -> T {
+        let outcome = work(&mut self.shared.roster.tasks.lock());
+        self.shared.roster.bells.iter().filter(|_| may_stop).for_each(Notify::notify_waiters);
+        outcome
     }
 
-    pub(crate) fn resume_tasks_of(&self, agent: &Name) {
-        if let Some(terms) = self.shared.view().agents.values().find(|it| it.name == *agent) {
-            self.shared.roster.tasks.lock().resume(&terms.rules);
-        }
+    /// Lets the tasks of these agents go on, or only the one with `id`.
+    pub(crate) fn resume_tasks(&self, is_meant: impl Fn(&Name) -> bool, id: Option<&Name>) {
+        let view = self.shared.view();
+        let meant = view.agents.values().filter(|terms| is_meant(&terms.name));
+        self.shared
+            .roster
+            .tasks
+            .lock()
+            .resume(&meant.map(|it| (&it.name, &*it.rules)).collect(), id);
     }
 
     pub(crate) fn report_on_tasks(&self, now: Nanos) -> BTreeMap<Name, Report> {

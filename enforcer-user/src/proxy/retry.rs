@@ -1,11 +1,11 @@
 //! Sees a call through its provider's 429s and 5xx, with the retries and fallbacks that its agent has.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use http::{HeaderValue, StatusCode};
 
 use super::attempt::{Attempt, Draft, Failure, Sent};
-use super::payer::Want;
+use super::payer::{Payer, Want};
 use super::stream::InCall;
 use super::{coalesce, patiently, vet};
 use crate::kernel::host;
@@ -20,8 +20,14 @@ pub(super) async fn see_through(
     draft: Draft,
     in_call: InCall,
 ) -> Result<Sent, Refusal> {
-    let mut course =
-        Course { attempt, draft: draft.clone(), first: draft, retries: 0, has_fallen_back: false };
+    let mut course = Course {
+        attempt,
+        draft: draft.clone(),
+        first: draft,
+        retries: 0,
+        failed_at: None,
+        has_fallen_back: false,
+    };
     let mut last = None;
     let sent = loop {
         match course.try_once(last.is_none(), &in_call).await {
@@ -42,6 +48,7 @@ struct Course<'a> {
     first: Draft,
     draft: Draft,
     retries: u32,
+    failed_at: Option<Instant>,
     has_fallen_back: bool,
 }
 
@@ -90,6 +97,7 @@ impl Course<'_> {
             let failure = quota::Failure { retries: self.retries, retry_after, spent };
             if let Some(wait) = failure.next_try_in(rule, fastrand::f64()) {
                 self.retries += 1;
+                self.failed_at.get_or_insert_with(Instant::now);
                 tokio::time::sleep(wait.into()).await;
                 return true;
             }
@@ -118,7 +126,9 @@ impl Course<'_> {
     fn finish(self, mut sent: Sent) -> Sent {
         let has_failed = matches!(sent, Sent::Failed(_));
         let headers = sent.headers_mut();
-        if self.retries != 0 {
+        if let Some(failed_at) = self.failed_at {
+            let Payer { shared, terms, .. } = self.attempt.payer;
+            shared.journal.note_retries(&terms.name, self.retries, failed_at.elapsed());
             headers.insert("x-enforcer-retries", self.retries.into());
         }
         if self.retries != 0 && has_failed {

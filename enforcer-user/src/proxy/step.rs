@@ -13,13 +13,14 @@ use super::Shared;
 use super::caller::Caller;
 use super::payer::Payer;
 use crate::kernel::host;
+use crate::ledger::Figures;
 use crate::policy::Name;
 use crate::provider::{Kind, Order, Refusal, Sequel, Why};
 use crate::quota::{
     Alarm, Amount, Bill, Call, Ending, Halt, Hindrance, Rules, Tasks, Transcript, Visit, Visitor,
     hash_of,
 };
-use crate::telemetry::Event;
+use crate::telemetry::{Cause, Event, Line, Served};
 use crate::text::span;
 
 const LOOK_AGAIN: Duration = Duration::from_millis(50);
@@ -29,7 +30,7 @@ const LOOK_AGAIN: Duration = Duration::from_millis(50);
 pub(super) struct Roster {
     pub(super) tasks: Mutex<Tasks>,
     /// Each wakes the waiting calls of some of the trees, when one of those is stopped.
-    bells: [Notify; 32],
+    pub(super) bells: [Notify; 32],
 }
 
 pub(super) struct Step {
@@ -37,6 +38,7 @@ pub(super) struct Step {
     agent: AccountId,
     visit: Visit,
     pub(super) task: Option<Name>,
+    user: Option<Name>,
     /// Only a tree has one: like calls with no id may be several callers', and keep their places.
     bell: Option<usize>,
     ending: Mutex<Ending>,
@@ -48,6 +50,8 @@ pub(super) struct Stake {
     held: Amount,
     pub(super) bill: Bill,
     pub(super) ending: Ending,
+    /// `None` for a call to a tool.
+    pub(super) served: Option<Served>,
 }
 
 impl Step {
@@ -75,7 +79,9 @@ impl Step {
         let bell =
             visitor.lineage.map(|it| hash_of(it.task()) as usize % shared.roster.bells.len());
         let (shared, agent) = (Arc::clone(shared), payer.agent);
-        let step = Self { shared, agent, visit, task, bell, ending: Mutex::default() };
+        let user =
+            caller.user_id.as_deref().and_then(Name::tamed).or_else(|| terms.agent.user.clone());
+        let step = Self { shared, agent, visit, task, user, bell, ending: Mutex::default() };
         if halt.is_some() && !step.is_enforced() {
             step.count(Counter::RequestsWouldRefuse);
         }
@@ -107,14 +113,23 @@ impl Step {
         let usd = call.bound.with_limit(call.bound.output_limit).usd;
         let held = Amount { input: call.likely_input, output: 0, usd };
         tasks.hold(&self.visit, held);
-        Ok(Stake { step: Arc::clone(self), held, bill: Bill::default(), ending: Ending::Unheard })
+        Ok(self.stake_of(held))
     }
 
     /// For a call that is under way whatever its task says.
     pub(super) fn stake_nothing(self: &Arc<Self>) -> Stake {
         let held = Amount::default();
         self.shared.roster.tasks.lock().hold(&self.visit, held);
-        Stake { step: Arc::clone(self), held, bill: Bill::default(), ending: Ending::Unheard }
+        self.stake_of(held)
+    }
+
+    fn stake_of(self: &Arc<Self>, held: Amount) -> Stake {
+        let step = Arc::clone(self);
+        Stake { step, held, bill: Bill::default(), ending: Ending::Unheard, served: None }
+    }
+
+    fn line(&self) -> Line {
+        Line { user: self.user.clone(), task: self.task.clone(), ..Line::of(&self.rules().agent) }
     }
 
     /// Waits for `turn`, unless another call of the tree is refused or trips a breaker meanwhile.
@@ -152,6 +167,16 @@ impl Step {
     /// Names the task in a refusal, and holds the task to its `Retry-After`.
     pub(super) fn refuse(&self, mut refusal: Refusal) -> Refusal {
         refusal.sequel.task.clone_from(&self.task);
+        if !refusal.is_error() {
+            let cause = Some(Cause {
+                status: refusal.why.word(),
+                limit: refusal.limit.as_deref().map(Into::into),
+                scope: refusal.scope.as_ref().map(ToString::to_string),
+            });
+            self.shared
+                .journal
+                .note(Line { cause, ..self.line() }, Figures { refusals: 1, ..Figures::default() });
+        }
         if let Some(wait) = refusal.retry_after().filter(|_| !refusal.sequel.is_by_task) {
             let cause = refusal.message.split("; it lifts").next().unwrap_or_default();
             self.hold_back(cause, wait, refusal.sequel.was_paid);
@@ -183,6 +208,7 @@ impl Step {
                 Hindrance::Wait => Why::Rate,
                 Hindrance::Breaker => Why::Breaker,
                 Hindrance::Cap => Why::Budget,
+                Hindrance::Paused => Why::Paused,
             },
             message: format!("{}{end}", halt.message).into(),
             lifts_in,
@@ -219,6 +245,9 @@ impl Step {
         if has_tripped {
             self.ring();
         }
+        if has_tripped && self.is_enforced() {
+            self.shared.journal.note_trip(self.line(), kind.key());
+        }
         let (agent, task_id, tripped) =
             (agent.clone(), Some(task), has_tripped && self.is_enforced());
         self.shared.herald.announce(Event::Breaker {
@@ -249,6 +278,13 @@ impl Drop for Stake {
             self.ending,
             host::boot_time(),
         );
+        if let Some(served) = &self.served {
+            shared.journal.note_call(
+                Line { model: served.model.clone(), ..self.step.line() },
+                served,
+                &self.bill,
+            );
+        }
         if self.ending != Ending::Unheard {
             self.step.note(self.ending);
         }

@@ -1,6 +1,7 @@
 //! One call's account: opened by its admission, and closed with its bill.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use http::StatusCode;
 
@@ -9,9 +10,10 @@ use super::payer::Payer;
 use super::step::Stake;
 use super::teller::Admitted;
 use super::turns::Open;
-use crate::policy::Name;
+use crate::policy::{Api, Name};
 use crate::provider::{Kind, Quote, Statement};
 use crate::quota::{Amount, Bill, Ending, Hold};
+use crate::telemetry::Served;
 
 /// Dropped before [`Self::set_off`] it costs nothing, and after that all that was held.
 pub(super) struct Tab {
@@ -28,19 +30,33 @@ pub(super) struct Tab {
     pub(super) account: String,
     shared: Arc<Shared>,
     agent: Name,
+    opened_at: Instant,
 }
 
 impl Tab {
     pub(super) fn new(
         admitted: Admitted,
-        stake: Stake,
+        mut stake: Stake,
         quote: Quote,
         account: String,
         payer: Payer,
     ) -> Self {
         let (shared, agent) = (Arc::clone(payer.shared), payer.terms.name.clone());
         let lowered_to = admitted.hold().lowered_to;
+        stake.served = Some(Served {
+            model: quote.order.model.as_deref().and_then(Name::tamed),
+            provider: payer.seller.name.clone(),
+            operation: match quote.order.kind {
+                Kind::Generation if payer.seller.api == Api::Gemini => "generate_content",
+                Kind::Generation => "chat",
+                Kind::Embedding => "embeddings",
+                Kind::Free | Kind::Batch | Kind::Unknown => "_other",
+            },
+            status: None,
+            took: Duration::ZERO,
+        });
         Self {
+            opened_at: Instant::now(),
             admitted,
             stake,
             lowered_to,
@@ -66,7 +82,8 @@ impl Tab {
         self.model().unwrap_or_default().chars().take(80).collect()
     }
 
-    pub(super) fn take_along(&mut self, rider: Admitted, stake: Stake) {
+    pub(super) fn take_along(&mut self, rider: Admitted, mut stake: Stake) {
+        stake.served.clone_from(&self.stake.served);
         self.riders.push((rider, stake));
     }
 
@@ -104,6 +121,13 @@ impl Tab {
                 self.agent,
                 self.shown_model()
             ));
+        }
+        for stake in [&mut self.stake].into_iter().chain(self.riders.iter_mut().map(|it| &mut it.1))
+        {
+            stake
+                .served
+                .iter_mut()
+                .for_each(|it| (it.status, it.took) = (Some(status), self.opened_at.elapsed()));
         }
         let ending = match status {
             StatusCode::TOO_MANY_REQUESTS => Ending::Unheard,

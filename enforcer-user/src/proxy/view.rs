@@ -56,6 +56,11 @@ impl Files {
         Ok(files)
     }
 
+    /// What verifies servers by the system's roots and the policy's.
+    pub(crate) fn tls(&self, policy: &Policy) -> Result<ClientConfig> {
+        self.made_for(policy).map(|([tls, _], _)| (*tls).clone())
+    }
+
     fn made_for(&self, policy: &Policy) -> Result<([Arc<ClientConfig>; 2], Arc<PriceList>)> {
         if let Some(made) = self.made.get() {
             return Ok(made.clone());

@@ -38,6 +38,19 @@ impl Breaker {
         gate.probe_passed.set(0);
     }
 
+    /// Opens a gate that another host has opened. That host probes first, if it has calls.
+    pub(crate) fn follow(&mut self, gate: &Gate, rule: BreakerRule, until: Nanos) {
+        self.open(gate, rule, until + Nanos::from_secs(3));
+    }
+
+    fn open(&mut self, gate: &Gate, rule: BreakerRule, until: Nanos) {
+        self.until = until.0;
+        self.recent.clear();
+        gate.probe_passed.set(0);
+        gate.cooldown.set(Nanos::from(rule.cooldown).0);
+        gate.open_until.set(self.until);
+    }
+
     pub(crate) fn observe(&mut self, gate: &Gate, rule: BreakerRule, now: Nanos) -> Option<Change> {
         let strikes = gate.strikes.get();
         let new = strikes.wrapping_sub(std::mem::replace(&mut self.seen, strikes));
@@ -60,11 +73,7 @@ impl Breaker {
         if refusals < rule.refusals {
             return None;
         }
-        self.until = (now + rule.cooldown.into()).0;
-        self.recent.clear();
-        gate.probe_passed.set(0);
-        gate.cooldown.set(Nanos::from(rule.cooldown).0);
-        gate.open_until.set(self.until);
+        self.open(gate, rule, now + rule.cooldown.into());
         Some(Change::Opened { refusals })
     }
 }

@@ -48,6 +48,10 @@ impl Calendar {
         })
     }
 
+    pub(crate) fn today(&self) -> &Range<Timestamp> {
+        &self.day
+    }
+
     /// `None` for a period that is not the calendar's.
     pub(crate) fn window(&self, period: Period) -> Option<&Range<Timestamp>> {
         match period {

@@ -2,19 +2,21 @@
 
 mod booking;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use enforcer_common::account::{Account, Cause, Counter, Refusal};
+use enforcer_common::limit::Lease;
 use enforcer_common::{AccountId, LimitId, Nanos};
 
 use self::booking::Part;
 use super::holds::{Store, is_guarded};
+use super::leases::Seats;
 use super::parties::{Parties, Snag};
-use super::pushback::{Answer, Gates, Route, Turn};
+use super::pushback::{Answer, Closure, Gates, Route, Turn};
 use super::queue::{Line, Queue, Ticket, Waiter};
 use super::shares::{Claimant, Shares};
 use super::{Amount, Call};
-use crate::policy::Backoff;
+use crate::policy::{Backoff, Priority};
 
 /// A reload, a new day or the kernel can free a limit without the desk hearing of it.
 const LOOK_AGAIN: Nanos = Nanos::from_millis(100);
@@ -53,7 +55,9 @@ pub(crate) type Outcome = Result<Hold, Denial>;
 
 #[derive(Default)]
 pub(crate) struct Desk {
-    concurrency: HashMap<AccountId, u64>,
+    concurrency: HashMap<AccountId, Seats>,
+    /// Other hosts have the same limits.
+    is_one_of_many: bool,
     own: HashMap<AccountId, Part>,
     queue: Queue,
     shares: Shares,
@@ -69,11 +73,52 @@ impl Desk {
         Self { gates: Gates::with(random), ..Self::default() }
     }
 
+    /// Call [`Self::set_concurrency`] for each scope next.
+    pub(crate) fn share_with_others(&mut self, is_one_of_many: bool) {
+        self.is_one_of_many = is_one_of_many;
+    }
+
     pub(crate) fn set_concurrency(&mut self, scope: AccountId, most: Option<u64>) {
-        match most {
-            Some(most) => self.concurrency.insert(scope, most),
-            None => self.concurrency.remove(&scope),
-        };
+        let before = self.concurrency.remove(&scope).unwrap_or_default();
+        if let Some(whole) = most {
+            let leased = self.is_one_of_many.then(|| before.leased.clone().unwrap_or_default());
+            self.concurrency.insert(scope, Seats { whole, leased, ..before });
+        }
+    }
+
+    pub(crate) fn concurrency(&self, scope: AccountId) -> Option<u64> {
+        Some(self.seats(scope)?.whole)
+    }
+
+    pub(super) fn seats(&self, scope: AccountId) -> Option<&Seats> {
+        self.concurrency.get(&scope)
+    }
+
+    /// How many calls wait.
+    pub(crate) fn queue_depths(&self) -> BTreeMap<(AccountId, Priority), u64> {
+        let mut depths = BTreeMap::new();
+        self.queue.calls().for_each(|it| *depths.entry((it.agent, it.priority)).or_default() += 1);
+        depths
+    }
+
+    /// What providers have answered since the last time, as far as other hosts need to know it.
+    pub(crate) fn take_closures(&mut self) -> Vec<(Route, Closure)> {
+        self.gates.take_news()
+    }
+
+    /// Takes over what another host was told.
+    pub(crate) fn heed(&mut self, store: &impl Store, route: Route, news: Closure, now: Nanos) {
+        self.gates.heed(store, route, news, now);
+    }
+
+    /// Ends every wait for that provider.
+    pub(crate) fn reset_backoff(&mut self, store: &impl Store, provider: AccountId) {
+        self.gates.reset(store, provider);
+    }
+
+    /// The providers that have an account whose breaker is open.
+    pub(crate) fn open_breakers(&self) -> HashSet<AccountId> {
+        self.gates.open_breakers().collect()
     }
 
     /// Says who shares which rate. Returns those that agents in kernel mode have to race for.
@@ -238,7 +283,7 @@ impl Desk {
         }
         let examined = self.examine(parties, &turns, now);
         let taken = examined.and_then(|limit| parties.take(&self.shares, now).map(|()| limit));
-        let Snag { cause, line, wait, gives_way } = match taken {
+        let Snag { cause, line, wait, gives_way, awaits_lease } = match taken {
             Ok(limit) => {
                 agent.count(Counter::RequestsWouldRefuse, is_paused.into());
                 let limit = if is_dry_run { call.bound.output_limit } else { limit };
@@ -247,8 +292,11 @@ impl Desk {
             Err(snag) => snag,
         };
 
+        let is_new = self.queue.get(ticket).is_none();
+        let deadline =
+            if awaits_lease && is_new { deadline.max(now + Lease::PATIENCE) } else { deadline };
         let can_wait = now < deadline && now + wait <= deadline;
-        let has_room = self.queue.get(ticket).is_some() || self.queue.has_room_for(call);
+        let has_room = !is_new || self.queue.has_room_for(call);
         let cause = match cause {
             _ if can_wait && !has_room => Cause::QueueFull,
             Cause::Limit(id)
@@ -258,6 +306,9 @@ impl Desk {
             }
             cause => cause,
         };
+        if is_dry_run && awaits_lease {
+            return Some(self.impose(store, *call, now));
+        }
         let until = now + if wait == Nanos::ZERO { A_MOMENT } else { wait };
         agent.note_refusal(Refusal { cause, at: now, until });
         agent.last_active.set(now.0);
@@ -278,7 +329,10 @@ impl Desk {
         // A call that has waited as long as it may, perhaps behind another agent's, is not hammering.
         // Nor is one that the provider has turned away.
         let is_hasty = now < deadline || call.max_wait == Nanos::ZERO;
-        agent.gate.strikes.add((is_hasty && !matches!(line, Line::Pushback(_))).into());
+        agent
+            .gate
+            .strikes
+            .add((is_hasty && !awaits_lease && !matches!(line, Line::Pushback(_))).into());
         Some(Err(refuse(agent, call, Denial::By { cause, until }, now)))
     }
 
@@ -293,7 +347,8 @@ impl Desk {
         let amount = call.bound.with_limit(output_limit);
         let behind = |cause, line| {
             let is_behind = !turns.contains(&line) && self.queue.is_ahead_of(line, call);
-            is_behind.then_some(Snag::new(cause, line, Nanos::ZERO))
+            let awaits_lease = is_behind && self.awaits_lease(parties.store, line);
+            is_behind.then_some(Snag { awaits_lease, ..Snag::new(cause, line, Nanos::ZERO) })
         };
         let by_limit = parties.tolls().filter_map(|toll| {
             let need =
@@ -304,16 +359,28 @@ impl Desk {
         });
         let by_concurrency = call.scopes().filter_map(|scope| {
             let (cause, line) = (Cause::Concurrency(scope), Line::Concurrency(scope));
-            let most = *self.concurrency.get(&scope)?;
-            let is_full = parties.store.find_account(scope)?.under_way.get() >= most;
-            let wait = if most == 0 { Nanos::FOREVER } else { Nanos::ZERO };
-            is_full.then_some(Snag::new(cause, line, wait)).or_else(|| behind(cause, line))
+            let seats = self.concurrency.get(&scope)?;
+            let is_full = parties.store.find_account(scope)?.under_way.get() >= seats.size();
+            seats.is_wanted.set(seats.is_wanted.get() || is_full);
+            let wait = if seats.whole == 0 { Nanos::FOREVER } else { Nanos::ZERO };
+            let snag = Snag { awaits_lease: seats.can_grow(), ..Snag::new(cause, line, wait) };
+            is_full.then_some(snag).or_else(|| behind(cause, line))
         });
         let in_line = || behind(Cause::Pushback(call.provider), Line::Pushback(call.route?));
         let by_provider = self.gates.snag(parties.store, call, now).or_else(in_line);
         // Of equal waits the last wins. So a call queues for its agent's own before anything shared.
         let snags: Vec<_> = by_limit.chain(by_concurrency).chain(by_provider).collect();
         snags.into_iter().rev().max_by_key(|snag| snag.wait).map_or(Ok(output_limit), Err)
+    }
+
+    fn awaits_lease(&self, store: &impl Store, line: Line) -> bool {
+        match line {
+            Line::Limit(id) => {
+                store.find_limit(id).is_some_and(|it| it.lease().prospect().can_grow)
+            }
+            Line::Concurrency(scope) => self.seats(scope).is_some_and(Seats::can_grow),
+            Line::Pushback(_) => false,
+        }
     }
 }
 

@@ -39,7 +39,7 @@ pub(super) fn payer(store: &impl Store, id: AccountId) -> Option<&Account> {
 pub(crate) fn spent_by(store: &impl Store, account: &Account) -> Portion {
     let budgets = limits(store, account).filter(|(_, limit)| limit.period().length().is_none());
     let spent = budgets.map(|(_, limit)| {
-        Portion::between(limit.rate.get().saturating_sub(limit.capacity()), limit.rate.get())
+        Portion::between(limit.rate.get().saturating_sub(limit.reach()), limit.rate.get())
     });
     spent.max().unwrap_or(Portion::percent(0))
 }

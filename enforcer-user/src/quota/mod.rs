@@ -7,6 +7,8 @@ mod desk;
 mod fairness;
 mod hash;
 mod holds;
+mod leases;
+mod orders;
 mod parties;
 mod pushback;
 mod queue;
@@ -27,13 +29,15 @@ pub(crate) use call::{Amount, Bill, Bound, Call, Tokens, apportion, cost_of};
 pub(crate) use desk::{Denial, Desk, Hold, Outcome};
 pub(crate) use hash::hash_of;
 pub(crate) use holds::{Store, applied, recount, spent_by};
-pub(crate) use pushback::{Answer, Route, Turn};
+pub(crate) use leases::{Ask, Grant, Host, Leases, Pool, ROUND, Source};
+pub(crate) use orders::{Deed, Instruction, Order, Orders, Raises, Signature, Target};
+pub(crate) use pushback::{Answer, Closure, Route, Turn};
 pub(crate) use queue::Ticket;
 pub(crate) use retry::{Exhausted, Failure};
-pub(crate) use setting::configure;
+pub(crate) use setting::{configure, configure_leased};
 pub(crate) use shares::Claimant;
 pub(crate) use tasks::{
-    Alarm, Digest, Ending, Halt, Hindrance, Lineage, Output, Report, Rules, Sketch, Sketcher,
-    Tasks, Tenant, Transcript, Velocity, Visit, Visitor,
+    Alarm, Count, Digest, Ending, Halt, Hindrance, Lineage, Output, Report, Rules, Sketch,
+    Sketcher, Standstill, Tasks, Tenant, Transcript, Velocity, Visit, Visitor,
 };
 pub(crate) use usage::Usage;

@@ -1,7 +1,7 @@
 //! What one metered call asks of the limits of its agent, its provider and the scopes in between.
 
 use enforcer_common::account::{Account, Cause};
-use enforcer_common::limit::{Ask, Limit, Shape};
+use enforcer_common::limit::{Ask, Lease, Limit, Shape};
 use enforcer_common::share::Share;
 use enforcer_common::{AccountId, LimitId, Meter, Nanos};
 
@@ -18,15 +18,19 @@ pub(super) struct Snag {
     pub(super) wait: Nanos,
     /// It is not in the way of other agents in that line.
     pub(super) gives_way: bool,
+    /// No limit is reached, but this host has too small a part of one.
+    pub(super) awaits_lease: bool,
 }
 
 impl Snag {
     pub(super) fn new(cause: Cause, line: Line, wait: Nanos) -> Self {
-        Self { cause, line, wait, gives_way: false }
+        Self { cause, line, wait, gives_way: false, awaits_lease: false }
     }
 
     pub(super) fn at(id: LimitId, wait: Nanos) -> Self {
-        Self::new(Cause::Limit(id), Line::Limit(id), wait)
+        let awaits_lease = wait == Lease::WAIT;
+        let cause = if awaits_lease { Cause::Lease(id) } else { Cause::Limit(id) };
+        Self { awaits_lease, ..Self::new(cause, Line::Limit(id), wait) }
     }
 }
 
@@ -76,7 +80,7 @@ impl<'a, S: Store> Parties<'a, S> {
     pub(super) fn output_limit(&self) -> Result<u64, Snag> {
         let mut guarded = self.tolls().filter(|toll| is_guarded(toll.limit));
         guarded.try_fold(self.call.bound.output_limit, |lowest, Toll { id, limit, .. }| {
-            let fitting = self.call.bound.limit_within(limit.meter(), limit.capacity());
+            let fitting = self.call.bound.limit_within(limit.meter(), limit.attainable());
             let fitting = fitting.filter(|_| limit.rate.get() != 0);
             Ok(lowest.min(fitting.ok_or(Snag::at(id, Nanos::FOREVER))?))
         })
@@ -89,8 +93,18 @@ impl<'a, S: Store> Parties<'a, S> {
         let with_others = need + limit.held.get();
         let wait = match (is_guarded(limit), limit.shape()) {
             _ if need == 0 => return None,
+            (true, Shape::Allowance) => {
+                let is_within_reach = with_others <= limit.attainable();
+                peek(need)
+                    .map(|it| if it == Lease::WAIT && is_within_reach { it } else { Nanos::ZERO })
+            }
+            // Only the whole of a rate passes a call that is larger than it.
+            (_, Shape::Bucket | Shape::Window)
+                if limit.capacity() < with_others.min(limit.reach()) && limit.lease().is_on() =>
+            {
+                Some(Nanos(limit.lease().wait.get()))
+            }
             (false, _) => peek(need),
-            (true, Shape::Allowance) => peek(need).map(|_| Nanos::ZERO),
             (true, _) => peek(need).or_else(|| {
                 (with_others > limit.capacity() || peek(with_others).is_some())
                     .then_some(Nanos::ZERO)
@@ -100,6 +114,9 @@ impl<'a, S: Store> Parties<'a, S> {
             0 => self.share(shares, toll).is_some_and(Share::is_used_up),
             lane => self.agent.has_had_its_share(lane, now),
         };
+        if wait.is_some() || gives_way {
+            limit.lease().want(need);
+        }
         let by_share =
             gives_way.then_some(Snag { cause: Cause::Share(id), ..Snag::at(id, Share::WAIT) });
         wait.map(|wait| Snag::at(id, wait)).or(by_share).map(|snag| Snag { gives_way, ..snag })
@@ -144,6 +161,6 @@ fn ask(call: &Call, limit: &Limit, is_request: bool) -> Ask {
         Meter::Tokens | Meter::Usd => 0,
     };
     // More than a rate's whole burst passes when nothing is in use, or it never would.
-    let most = if limit.shape() == Shape::Allowance { u64::MAX } else { limit.capacity().max(1) };
+    let most = if limit.shape() == Shape::Allowance { u64::MAX } else { limit.reach().max(1) };
     Ask { need: take.min(most), take }
 }

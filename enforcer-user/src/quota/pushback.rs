@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use enforcer_common::account::Cause;
 use enforcer_common::{AccountId, Nanos};
+use xxhash_rust::xxh3::xxh3_64;
 
-use super::hash::hash_of;
 use super::holds::Store;
 use super::parties::Snag;
 use super::queue::{Line, Ticket};
@@ -28,6 +28,8 @@ const SPREAD: [Nanos; 2] = [SECOND, Nanos::from_secs(5)];
 const SMALL: u64 = 4096;
 /// A 429 comes at once, so a probe that has had none for this long has been taken.
 const SILENCE: Nanos = Nanos::from_secs(10);
+/// The host that opened a breaker has this long to probe it before the others may.
+const HEAD_START: Nanos = Nanos::from_secs(3);
 /// Past this many, accounts and models are followed only from their first 429.
 const MOST_FOLLOWED: usize = 4096;
 
@@ -40,8 +42,25 @@ pub(crate) struct Route {
 
 impl Route {
     pub(crate) fn new(provider: AccountId, account: &str, model: &str) -> Self {
-        Self { account: (provider, hash_of(account)), model: hash_of(model) }
+        Self::of(provider, [account, model].map(|name| xxh3_64(name.as_bytes())))
     }
+
+    pub(crate) fn of(provider: AccountId, [account, model]: [u64; 2]) -> Self {
+        Self { account: (provider, account), model }
+    }
+
+    /// The hashes are the same on every host and in every version.
+    pub(crate) fn parts(self) -> (AccountId, [u64; 2]) {
+        (self.account.0, [self.account.1, self.model])
+    }
+}
+
+/// What one host tells the others of a route.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Closure {
+    Gate { until: Nanos },
+    Breaker { until: Nanos },
+    BreakerClosed,
 }
 
 /// How a provider has answered a call.
@@ -69,6 +88,8 @@ pub(super) struct Gates {
     breakers: HashMap<(AccountId, u64), Breaker>,
     /// What this desk last told the kernel of each provider.
     told: HashMap<AccountId, Nanos>,
+    /// By route, and by whether it is about the breaker.
+    news: HashMap<(Route, bool), Closure>,
     random: fastrand::Rng,
 }
 
@@ -105,7 +126,13 @@ impl Default for Gates {
 
 impl Gates {
     pub(super) fn with(random: fastrand::Rng) -> Self {
-        Self { gates: HashMap::new(), breakers: HashMap::new(), told: HashMap::new(), random }
+        Self {
+            gates: HashMap::new(),
+            breakers: HashMap::new(),
+            told: HashMap::new(),
+            news: HashMap::new(),
+            random,
+        }
     }
 
     /// What keeps the call from its provider, if anything does.
@@ -221,6 +248,36 @@ impl Gates {
         });
     }
 
+    pub(super) fn take_news(&mut self) -> Vec<(Route, Closure)> {
+        self.news.drain().map(|((route, _), news)| (route, news)).collect()
+    }
+
+    pub(super) fn heed(&mut self, store: &impl Store, route: Route, news: Closure, now: Nanos) {
+        match news {
+            Closure::Gate { until } => drop(self.shut(store, route, until - now, now)),
+            Closure::Breaker { until } => self.open(store, route, until + HEAD_START),
+            Closure::BreakerClosed => drop(self.close(route.account, now)),
+        }
+    }
+
+    pub(super) fn reset(&mut self, store: &impl Store, provider: AccountId) {
+        self.gates.retain(|route, _| route.account.0 != provider);
+        self.breakers.retain(|account, _| account.0 != provider);
+        store.find_account(provider).into_iter().for_each(|it| it.pushback.until.set(0));
+    }
+
+    pub(super) fn open_breakers(&self) -> impl Iterator<Item = AccountId> {
+        self.breakers.iter().filter(|(_, it)| it.open_until.is_some()).map(|(account, _)| account.0)
+    }
+
+    fn note(&mut self, route: Route, news: Closure) {
+        let is_breaker = !matches!(news, Closure::Gate { .. });
+        let route = if is_breaker { Route { model: 0, ..route } } else { route };
+        if self.news.len() < MOST_FOLLOWED {
+            self.news.insert((route, is_breaker), news);
+        }
+    }
+
     fn hear_success(
         &mut self,
         ticket: Ticket,
@@ -228,11 +285,16 @@ impl Gates {
         now: Nanos,
     ) -> Option<Turn> {
         let breaker = self.breakers.get(&account)?;
-        let was_open = breaker.open_until.is_some();
-        if was_open && breaker.probe != Some(ticket) {
+        if breaker.open_until.is_some() && breaker.probe != Some(ticket) {
             return None;
         }
-        self.breakers.remove(&account);
+        let turn = self.close(account, now)?;
+        self.note(Route { account, model: 0 }, Closure::BreakerClosed);
+        Some(turn)
+    }
+
+    fn close(&mut self, account: (AccountId, u64), now: Nanos) -> Option<Turn> {
+        let was_open = self.breakers.remove(&account)?.open_until.is_some();
         for (_, gate) in
             self.gates.iter_mut().filter(|(other, _)| was_open && other.account == account)
         {
@@ -268,21 +330,32 @@ impl Gates {
         };
         if turn.is_some() {
             let until = now + rule.cooldown.into();
-            breaker.open_until = Some(until);
-            // Long enough for a metered probe to go first.
-            self.tell_kernel(store, route.account.0, until + SECOND + SECOND, SPREAD[1]);
+            self.open(store, route, until);
+            self.note(route, Closure::Breaker { until });
         }
-        self.tell_kernel(store, route.account.0, now + wait, wait);
+        self.gates.entry(route).or_default().taken.add(-1, MEMORY, now);
+        let until = self.shut(store, route, wait, now);
+        self.note(route, Closure::Gate { until: until.max(now + wait) });
+        turn.or((now >= until).then_some(Turn::Gated(wait)))
+    }
 
+    fn open(&mut self, store: &impl Store, route: Route, until: Nanos) {
+        self.breakers.entry(route.account).or_default().open_until = Some(until);
+        // Long enough for a metered probe to go first.
+        self.tell_kernel(store, route.account.0, until + SECOND + SECOND, SPREAD[1]);
+    }
+
+    /// Returns until when it was shut before.
+    fn shut(&mut self, store: &impl Store, route: Route, wait: Nanos, now: Nanos) -> Nanos {
+        self.tell_kernel(store, route.account.0, now + wait, wait);
         let gate = self.gates.entry(route).or_default();
         let shut_until = gate.release.as_ref().map_or(Nanos::ZERO, |release| release.from);
         let from = shut_until.max(now + wait);
-        gate.taken.add(-1, MEMORY, now);
         let span = (from - gate.taken.first_at().unwrap_or(now)).max(SECOND);
         let pace = CAUTION * gate.taken.within(MEMORY, now) * SECOND.0 as f64 / span.0 as f64;
         gate.release = Some(Release { pace: pace.max(SLOWEST), from, busy_at: from });
         gate.next_at = from + Nanos(self.random.u64(..Nanos::from_millis(250).0));
-        turn.or((now >= shut_until).then_some(Turn::Gated(wait)))
+        shut_until
     }
 
     /// The kernel sees no key or model, so it holds back every call to the provider.

@@ -1,20 +1,65 @@
-//! Sets a limit's primitive to what the policy says.
+//! Sets a limit's primitive to what the policy says, or to this host's share of that.
 
-use enforcer_common::limit::{Limit, Shape};
+use enforcer_common::Nanos;
+use enforcer_common::limit::{Lease, Limit, Prospect, Shape};
 
 use super::Now;
 use crate::policy::{Algorithm, LimitKey, Quota};
 
+/// A bucket can count no longer a time for one unit.
+const LONGEST_INTERVAL: u128 = 1 << 46;
+
 /// A limit that is in use keeps its state.
 pub(crate) fn configure(limit: &Limit, key: LimitKey, quota: Quota, now: Now) {
+    if limit.lease().is_on() {
+        limit.allowance.renews_at.set(0);
+    }
+    set(limit, key, quota, quota.burst, now);
+    limit.lease().set(None);
+}
+
+/// The same for a limit that hosts share. It keeps its lease, or starts with none.
+pub(crate) fn configure_leased(limit: &Limit, key: LimitKey, quota: Quota, now: Now) {
+    let (lease, is_rate) = (limit.lease(), key.is_rate());
+    if quota.rate == 0 {
+        return configure(limit, key, quota, now);
+    }
+    let size = if lease.is_on() { limit.capacity().min(quota.burst) } else { 0 };
+    if is_rate || !lease.is_on() {
+        lease.outer.set(if is_rate { quota.burst } else { 0 });
+    }
+    if !lease.is_on() {
+        lease.wanted.set(0);
+        lease.wait.set(Lease::WAIT.0);
+        lease.set(Some(Prospect { is_empty: is_rate, can_grow: true, is_cut_off: false }));
+        limit.allowance.renews_at.set(0);
+    }
+    set(limit, key, quota, size, now);
+}
+
+/// Gives a bucket `size` of its `burst`, and that part of its rate. What is in use beyond that still
+/// counts as this host's, and drains as such.
+pub(super) fn share_bucket(limit: &Limit, burst: u64, size: u64, now: Nanos) {
+    let (rate, period) = (limit.rate.get(), limit.period().length().unwrap_or_default());
+    let part = size.max(limit.bucket.used(now)).clamp(1, burst.max(1));
+    let slower = u128::from(period.0) * u128::from(burst) / u128::from(part);
+    let slower = slower.min(LONGEST_INTERVAL * u128::from(rate)).min(u64::MAX.into());
+    limit.bucket.configure(rate, Nanos(slower as u64), size, now);
+}
+
+fn set(limit: &Limit, key: LimitKey, quota: Quota, size: u64, now: Now) {
     match (quota.shape(key), key.period.length()) {
-        (Shape::Bucket, Some(period)) => {
-            limit.bucket.configure(quota.rate, period, quota.burst, now.boot)
+        (Shape::Bucket, Some(period)) if size == quota.burst => {
+            limit.bucket.configure(quota.rate, period, size, now.boot)
+        }
+        (Shape::Bucket, Some(_)) => {
+            limit.rate.set(quota.rate);
+            share_bucket(limit, quota.burst, size, now.boot);
         }
         (Shape::Window, Some(period)) if quota.algorithm == Algorithm::FixedWindow => {
-            limit.window.configure_fixed(quota.rate, period, now.booted());
+            limit.window.configure_fixed(size, period, now.booted());
         }
-        (Shape::Window, Some(period)) => limit.window.configure_sliding(quota.rate, period),
+        (Shape::Window, Some(period)) => limit.window.configure_sliding(size, period),
         // Due for a refill, which works out the new balance from the ledger.
         _ if limit.rate.get() != quota.rate => limit.allowance.renews_at.set(0),
         _ => {}

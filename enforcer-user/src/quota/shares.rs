@@ -236,7 +236,7 @@ impl Member {
     /// Goes by the refusals that its account records, which is all that the kernel says.
     fn is_hungry(&mut self, account: &Account, id: LimitId, has_taken: bool, now: Nanos) -> bool {
         if let Some(refusal) = account.last_refusal()
-            && [Cause::Limit(id), Cause::Share(id)].contains(&refusal.cause)
+            && [Cause::Limit(id), Cause::Share(id), Cause::Lease(id)].contains(&refusal.cause)
             && std::mem::replace(&mut self.refused_at, refusal.at) != refusal.at
             && refusal.until != Nanos::FOREVER
         {

@@ -32,6 +32,11 @@ impl Usage {
         }
     }
 
+    /// A refused connection is a refused call too, where no request was counted with it.
+    pub(crate) fn refusals(&self) -> u64 {
+        self.get(Counter::RequestsRefused).max(self.get(Counter::ConnectionsRefused))
+    }
+
     pub(crate) fn tokens_in(&self) -> u64 {
         self.get(Counter::TokensIn) + self.get(Counter::ExactTokensIn)
     }

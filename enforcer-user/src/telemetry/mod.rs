@@ -1,78 +1,23 @@
-//! Events for orchestrators, as they happen. Nothing is kept for a listener who comes later.
+//! What operators and orchestrators are shown: events, metrics, alerts and reports.
 
-use jiff::Timestamp;
-use serde::Serialize;
-use tokio::sync::broadcast;
+mod alerts;
+mod chronicle;
+mod events;
+mod exporter;
+mod journal;
+mod metrics;
+mod pulse;
+mod report;
+#[cfg(test)]
+mod tests;
+mod trend;
+mod webhook;
 
-use crate::policy::Name;
-
-/// How far a listener may fall behind.
-const BACKLOG: usize = 1024;
-
-#[derive(Clone, Debug, Serialize)]
-#[serde(tag = "event", rename_all = "kebab-case")]
-pub(crate) enum Event {
-    Parked {
-        agent: Name,
-        task_id: Option<Name>,
-        id: i64,
-    },
-    /// So many of the agent's parked requests are ready, and nothing is known to be in its way.
-    QuotaAvailable {
-        agent: Name,
-        ready: u64,
-    },
-    Breaker {
-        agent: Name,
-        task_id: Option<Name>,
-        breaker: &'static str,
-        tripped: bool,
-        message: String,
-    },
-    /// The listener has fallen behind, and missed so many.
-    Lost {
-        events: u64,
-    },
-}
-
-#[derive(Clone, Debug, Serialize)]
-pub(crate) struct Stamped {
-    at: Timestamp,
-    #[serde(flatten)]
-    event: Event,
-}
-
-#[derive(Clone)]
-pub(crate) struct Herald(broadcast::Sender<Stamped>);
-
-pub(crate) struct Listener(broadcast::Receiver<Stamped>);
-
-impl Herald {
-    pub(crate) fn new() -> Self {
-        Self(broadcast::Sender::new(BACKLOG))
-    }
-
-    pub(crate) fn announce(&self, event: Event) {
-        let _ = self.0.send(Stamped { at: Timestamp::now(), event });
-    }
-
-    pub(crate) fn listeners(&self) -> usize {
-        self.0.receiver_count()
-    }
-
-    pub(crate) fn listen(&self) -> Listener {
-        Listener(self.0.subscribe())
-    }
-}
-
-impl Listener {
-    /// Can be cancelled without losing an event.
-    pub(crate) async fn next(&mut self) -> Option<Stamped> {
-        match self.0.recv().await {
-            Err(broadcast::error::RecvError::Lagged(events)) => {
-                Some(Stamped { at: Timestamp::now(), event: Event::Lost { events } })
-            }
-            received => received.ok(),
-        }
-    }
-}
+pub(crate) use alerts::{Alert, Alerts, Severity};
+pub(crate) use chronicle::Chronicle;
+pub(crate) use events::{Event, Herald, Listener};
+pub(crate) use exporter::{Exporter, Scrape};
+pub(crate) use journal::{Cause, Journal, Line, Served};
+pub(crate) use pulse::{AgentPulse, Budget, Pulse, Vitals};
+pub(crate) use report::{Dimension, Report, Reporter, Spend, Sums};
+pub(crate) use webhook::Courier;

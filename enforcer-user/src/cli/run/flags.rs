@@ -5,7 +5,7 @@ use enforcer_common::{Meter, Period};
 
 use crate::policy::{Cap, Flags, LimitKey};
 
-const SETTINGS: [(&str, &str, &str); 20] = [
+const SETTINGS: [(&str, &str, &str); 21] = [
     (
         "model",
         "MODEL",
@@ -71,6 +71,11 @@ const SETTINGS: [(&str, &str, &str); 20] = [
         "Metered: send identical calls, and embeddings, within 100 ms as one [default: off]",
     ),
     ("parked", "on|off", "Metered: store refused requests for `enforcer parked` [default: off]"),
+    (
+        "essential",
+        "on|off",
+        "Whether it goes on when an emergency pauses the others [default: off]",
+    ),
     (
         "on-daemon-down",
         "refuse|kernel",

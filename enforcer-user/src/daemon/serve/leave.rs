@@ -52,12 +52,16 @@ impl Signals {
 impl Daemon {
     pub(super) async fn stop(mut self, stop: Stop, folders: &Folders, locks: Locks) -> Result<()> {
         self.engine.metering.stop(&self.engine.accounts.records, &mut self.engine.lookups).await;
-        self.engine.fold(host::now());
+        self.engine.flush(host::now());
         // A deleted DaemonSet's pod may be told to stop before the daemon has read of the deletion.
         let deletion = self.correspondents.uninstall.join_next();
         let deletion = tokio::time::timeout(super::TICK * 5, deletion).await;
         let is_uninstalled =
             matches!(stop, Stop::Uninstalled) || matches!(deletion, Ok(Some(Ok(()))));
+        // Agents that still run go on with the lease until the next daemon comes.
+        let is_leaving =
+            is_uninstalled || matches!(stop, Stop::Detach(_)) || !self.engine.has_running_agents();
+        self.engine.take_leave(is_leaving).await;
         let Self { engine, events, log, correspondents, mut server, signals, .. } = self;
         // The maps and programs go when their last descriptor does, which must be before the answer.
         drop((engine, events, log, correspondents));
@@ -86,7 +90,7 @@ impl Daemon {
     pub(super) fn hand_over(&mut self, call: Call, locks: &Locks) -> Result<File> {
         std::mem::take(&mut self.waiting).into_iter().for_each(|call| self.answer(call));
         let (engine, now) = (&mut self.engine, host::now());
-        engine.fold(now);
+        engine.flush(now);
         Metering::stall(&engine.accounts.records, now.boot)?;
         let draining = engine.overlap.begin(&engine.metering.teller)?;
         let listeners =
@@ -101,10 +105,19 @@ impl Daemon {
 
     /// SIGTERM does not cut this short, since a kubelet sends it as soon as the new pod is ready.
     pub(super) async fn drain(self, draining: File, locks: Locks) -> Result<()> {
-        let Self { mut engine, events, log, correspondents, server, mut signals, options, .. } =
-            self;
+        let Self {
+            mut engine,
+            events,
+            log,
+            correspondents,
+            server,
+            exporter,
+            mut signals,
+            options,
+            ..
+        } = self;
         let (proxy, answered) = (engine.metering.proxy.take(), server.close());
-        drop((engine, events, log, correspondents, locks));
+        drop((engine, events, log, correspondents, exporter, locks));
         if let Some(mut proxy) = proxy {
             info!("another daemon has taken over; draining for up to {}", span(options.drain));
             tokio::select! {

@@ -1,15 +1,14 @@
 //! The event loop.
 
+mod answer;
 mod leave;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Context as _, Result};
 use enforcer_common::Nanos;
-use enforcer_common::account::Pause;
-use serde_json::{Value, to_value};
 use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, interval};
 use tracing::{info, warn};
@@ -18,6 +17,7 @@ use self::leave::{Signals, Stop};
 use super::correspondents::Correspondents;
 use super::duty::Duty;
 use super::engine::Engine;
+use super::liaison::Liaison;
 use super::source::Source;
 use super::watched_file::WatchedFile;
 use super::{Options, handover};
@@ -27,6 +27,7 @@ use crate::folders::{Folders, Locks};
 use crate::kernel::{Events, Log, host, interfaces, process, readiness_of};
 use crate::policy::Runtime;
 use crate::quota::Now;
+use crate::telemetry::Exporter;
 use crate::text::count;
 
 const TICK: Duration = Duration::from_millis(100);
@@ -54,6 +55,7 @@ pub(super) struct Daemon {
     /// Where this program was when it started. An upgrade puts the new one there.
     program: PathBuf,
     server: Server,
+    exporter: Exporter,
     file: Option<WatchedFile>,
     watch: CgroupWatch,
     interfaces: interfaces::Watch,
@@ -88,6 +90,7 @@ impl Daemon {
             log,
             server,
             file,
+            exporter: Exporter::start(options.metrics),
             correspondents: Correspondents::start(&options),
             watch: CgroupWatch::new()?,
             interfaces: interfaces::Watch::new()?,
@@ -157,12 +160,15 @@ impl Daemon {
                 ready = interfaces.readable() => {
                     self.interfaces.drain();
                     ready?.clear_ready();
-                    self.engine.guarding.forget_interfaces();
-                    self.engine.guard(host::now());
+                    self.engine.look_afresh(host::now());
                 }
                 Some(application) = self.engine.metering.applications.recv() => {
                     self.engine.consider(application, host::now());
                 }
+                Some(exchange) = Liaison::next(&mut self.engine.liaison) => {
+                    self.engine.hear_from_store(exchange, host::now());
+                }
+                Some(scrape) = self.exporter.next() => self.export(scrape, host::now()),
                 Some(news) = self.correspondents.news.recv() => self.hear(news),
                 Some(Ok(())) = self.correspondents.uninstall.join_next() => return Ok(Stop::Uninstalled),
                 Some(Ok(answers)) = self.lookups.join_next() => {
@@ -191,6 +197,7 @@ impl Daemon {
                 || host::boot_time() > self.listed_by;
             if is_listed
                 && !self.is_first_try
+                && self.engine.liaison.as_ref().is_none_or(Liaison::has_tried)
                 && !self.file.as_ref().is_some_and(WatchedFile::is_changing)
             {
                 std::mem::take(&mut self.waiting).into_iter().for_each(|call| self.answer(call));
@@ -202,6 +209,7 @@ impl Daemon {
     fn tick(&mut self, now: Now) -> bool {
         self.check_file(now);
         self.engine.observe(now);
+        self.engine.liaise(now);
         self.engine.share_out(now);
         if now.boot >= self.fold_at {
             self.fold_at = now.boot + FOLD;
@@ -248,61 +256,6 @@ impl Daemon {
         events.len() < EVENT_BATCH
     }
 
-    fn answer(&mut self, call: Call) {
-        let answer = self.handle(&call.request, host::now());
-        self.server.answer(call, answer);
-    }
-
-    fn handle(&mut self, request: &Request, now: Now) -> Result<Value> {
-        Ok(match request {
-            Request::Status => {
-                self.rescan(now);
-                let mut status =
-                    self.engine.status(self.file.as_ref().map(WatchedFile::path), now)?;
-                status.warnings.extend(self.correspondents.trouble());
-                to_value(status)?
-            }
-            Request::Stats { agent } => {
-                to_value(self.engine.accounts.whole_books().stats(agent.as_ref(), now)?)?
-            }
-            Request::Outlook { agent } => {
-                self.look_afresh(now);
-                to_value(self.engine.outlook(agent.as_ref(), now)?)?
-            }
-            &Request::Pause { ref agent, paused, isolate } => {
-                // Who shares which interface has to be known before any is cut off.
-                if isolate {
-                    self.look_afresh(now);
-                }
-                let mut books = self.engine.accounts.whole_books();
-                let stored = books.set_paused(agent, Pause::asked_for(paused, isolate));
-                let stats = books.stats(Some(agent), now)?;
-                info!("agent {agent} is {}", if paused { "paused" } else { "resumed" });
-                let proxy = self.engine.metering.proxy.iter().filter(|_| !paused);
-                proxy.for_each(|proxy| proxy.resume_tasks_of(agent));
-                self.engine.observe(now);
-                self.engine.guard(now);
-                stored.and(Ok(to_value(stats)?))?
-            }
-            Request::Enter(run) => {
-                let warnings = self.engine.enter(run.clone(), now)?;
-                self.resolve_what_is_new(now);
-                to_value(warnings)?
-            }
-            Request::Parked(errand) => self.engine.metering.outlets.lot.run(errand, now.wall)?,
-            Request::Detach | Request::HandOver | Request::Events => {
-                bail!("only the event loop can answer that")
-            }
-            Request::Sweep => {
-                // A run may end within one tick, and its refusals belong in the log all the same.
-                self.engine.observe(now);
-                self.rescan(now);
-                self.leave_at = self.leave_at.map(|_| now.boot + LAST_SOCKETS);
-                Value::Null
-            }
-        })
-    }
-
     fn rescan(&mut self, now: Now) {
         self.rescan_at = now.boot + RESCAN;
         let (fenced, groupings) = (
@@ -330,13 +283,6 @@ impl Daemon {
         if !self.engine.names_to_resolve().is_subset(&self.asked) {
             self.resolve(FIRST_TRY, now);
         }
-    }
-
-    /// Nothing tells the daemon of a change inside an agent's network, so an answer must not rest on
-    /// what it saw before.
-    fn look_afresh(&mut self, now: Now) {
-        self.engine.guarding.forget_interfaces();
-        self.engine.guard(now);
     }
 
     fn check_file(&mut self, now: Now) {

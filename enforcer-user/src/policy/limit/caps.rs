@@ -55,7 +55,7 @@ impl Cap {
         Self::ALL.into_iter().find(|cap| cap.key() == key)
     }
 
-    fn meter(self) -> Meter {
+    pub(crate) fn meter(self) -> Meter {
         if self == Self::Usd { Meter::Usd } else { Meter::Requests }
     }
 }

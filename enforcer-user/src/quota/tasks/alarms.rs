@@ -71,7 +71,10 @@ impl Tasks {
         for (_, task) in self.table.tasks().filter(|(_, task)| !task.is_within_a_tree) {
             let is_full =
                 reports.get(&task.agent).is_some_and(|it| it.stopped.len() == MOST_REPORTED);
-            let halt = || task.stop(false, now).or_else(|| task.spent_cap(rules_of(&task.agent)?));
+            let halt = || {
+                let paused = self.paused.get(&task.name).map(Halt::paused);
+                paused.or(task.stop(false, now)).or_else(|| task.spent_cap(rules_of(&task.agent)?))
+            };
             if let Some(halt) = (!is_full).then(halt).flatten() {
                 reports.entry(task.agent.clone()).or_default().stopped.push(halt);
             }

@@ -11,7 +11,11 @@ use crate::policy::Scope;
 const A_WHILE: Nanos = Nanos::from_secs(5);
 
 #[derive(Default)]
-pub(super) struct Crowds(HashMap<Scope, HashMap<Key, Seat>>);
+pub(super) struct Crowds {
+    here: HashMap<Scope, HashMap<Key, Seat>>,
+    /// How many other hosts have.
+    elsewhere: HashMap<Scope, u64>,
+}
 
 #[derive(Default)]
 struct Seat {
@@ -35,8 +39,10 @@ impl Crowds {
         task: Key,
         now: Nanos,
     ) -> Option<Nanos> {
-        let Some(seats) = self.0.get_mut(scope) else {
-            return (most == 0).then_some(Nanos::FOREVER);
+        let longest = if most == 0 { Nanos::FOREVER } else { A_WHILE };
+        let most = most.saturating_sub(self.elsewhere.get(scope).copied().unwrap_or(0));
+        let Some(seats) = self.here.get_mut(scope) else {
+            return (most == 0).then_some(longest);
         };
         if (seats.len() as u64) < most || seats.get(&task).is_some_and(|seat| seat.is_taken(now)) {
             return None;
@@ -44,23 +50,35 @@ impl Crowds {
         seats.retain(|_, seat| seat.is_taken(now));
         let waits =
             seats.values().map(|seat| if seat.calls == 0 { seat.until - now } else { A_WHILE });
-        (seats.len() as u64 >= most).then(|| waits.min().unwrap_or(Nanos::FOREVER))
+        (seats.len() as u64 >= most).then(|| waits.min().unwrap_or(longest))
+    }
+
+    pub(super) fn active(&self, scope: &Scope, now: Nanos) -> u64 {
+        let seats = self.here.get(scope).into_iter().flat_map(HashMap::values);
+        seats.filter(|seat| seat.is_taken(now)).count() as u64
+    }
+
+    pub(super) fn set_elsewhere(&mut self, scope: Scope, active: u64) {
+        match active {
+            0 => self.elsewhere.remove(&scope),
+            _ => self.elsewhere.insert(scope, active),
+        };
     }
 
     /// The task has gone on under another name.
     pub(super) fn vacate(&mut self, scope: &Scope, task: Key) {
-        if let Some(seat) = self.0.get_mut(scope).and_then(|seats| seats.get_mut(&task)) {
+        if let Some(seat) = self.here.get_mut(scope).and_then(|seats| seats.get_mut(&task)) {
             seat.until = Nanos::ZERO;
         }
     }
 
     pub(super) fn enter(&mut self, scope: &Scope, task: Key) {
-        self.0.entry(scope.clone()).or_default().entry(task).or_default().calls += 1;
+        self.here.entry(scope.clone()).or_default().entry(task).or_default().calls += 1;
     }
 
     /// With `until` the task has gone on, and stays active that long.
     pub(super) fn leave(&mut self, scope: &Scope, task: Key, until: Option<Nanos>, now: Nanos) {
-        let Some(seats) = self.0.get_mut(scope) else { return };
+        let Some(seats) = self.here.get_mut(scope) else { return };
         if let Some(seat) = seats.get_mut(&task) {
             *seat = Seat { calls: seat.calls - 1, until: until.unwrap_or(seat.until) };
             if !seat.is_taken(now) {
@@ -68,12 +86,12 @@ impl Crowds {
             }
         }
         if seats.is_empty() {
-            self.0.remove(scope);
+            self.here.remove(scope);
         }
     }
 
     pub(super) fn tend(&mut self, now: Nanos) {
-        self.0.retain(|_, seats| {
+        self.here.retain(|_, seats| {
             seats.retain(|_, seat| seat.is_taken(now));
             !seats.is_empty()
         });

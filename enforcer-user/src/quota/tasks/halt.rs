@@ -9,6 +9,7 @@ pub(crate) enum Hindrance {
     Wait,
     Breaker,
     Cap,
+    Paused,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,6 +36,16 @@ impl Halt {
 
     pub(super) fn breaker(task: &Name, kind: Runaway, why: &str, lifts_in: Nanos) -> Self {
         Self { kind: Hindrance::Breaker, ..Self::wait(task, kind.key(), why, lifts_in) }
+    }
+
+    pub(super) fn paused(task: &Name) -> Self {
+        let why = format!("is paused until `enforcer resume --task {task}`");
+        Self { kind: Hindrance::Paused, ..Self::wait(task, "paused", &why, Nanos::FOREVER) }
+    }
+
+    /// The message, without the task's name in front.
+    pub(super) fn why(&self) -> &str {
+        self.message.strip_prefix(&format!("task {} ", self.task)).unwrap_or(&self.message)
     }
 
     pub(super) fn cap(task: &Name, cap: Cap, why: &str) -> Self {

@@ -3,6 +3,7 @@
 //! A call belongs to its conversation, and to the tree that its headers name, if they name one. Each of
 //! the two is a task, and the call has to satisfy both. So a header can only add to what limits it.
 
+mod abroad;
 mod alarms;
 mod conversation;
 mod crowds;
@@ -15,18 +16,20 @@ mod task;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher as _, Hash, RandomState};
 use std::sync::Arc;
 
 use enforcer_common::Nanos;
 
+pub(crate) use abroad::{Count, Standstill};
 pub(crate) use alarms::{Alarm, Report};
 pub(crate) use halt::{Halt, Hindrance};
 pub(crate) use lineage::Lineage;
 pub(crate) use signs::Velocity;
 pub(crate) use sketch::{Digest, Output, Sketch, Sketcher, Transcript};
 
+use self::abroad::Abroad;
 use self::alarms::Alarms;
 use self::crowds::Crowds;
 use self::table::{Entry, Key, Rank, Table};
@@ -115,6 +118,9 @@ pub(crate) struct Tasks {
     table: Table,
     crowds: Crowds,
     alarms: Alarms,
+    abroad: Abroad,
+    /// The ids that an operator has paused.
+    paused: BTreeSet<Name>,
     secret: RandomState,
     conversations: u64,
 }
@@ -161,6 +167,7 @@ impl Tasks {
         if let Some(old) = seat.filter(|&old| Some(old) != visit.task()) {
             rules.crowds.iter().for_each(|(scope, _)| self.crowds.vacate(scope, old));
         }
+        self.follow_abroad(&visit, now);
         let halt = self.examine(&visit, lineage, now);
         let halt = halt.map(|halt| self.in_name_of(&visit, halt));
         for (key, probe) in visit.keys().zip(&mut visit.probes) {
@@ -194,6 +201,10 @@ impl Tasks {
                 && task.wait.as_ref().is_some_and(|wait| wait.route == Some(visit.route));
             task.stop(visit.probes.contains(&Some(key)), now).filter(|_| !is_judged_anyway)
         });
+        let names = visit.keys().filter_map(|key| Some(&self.table.get(key)?.task.name));
+        let paused = names.filter(|&name| self.paused.contains(name)).map(Halt::paused);
+        let abroad = visit.tree.and_then(|tree| self.abroad.stop(tree, now));
+        let halts = halts.chain(abroad).chain(paused);
         halts.max_by_key(|halt| halt.lifts_in).map(|halt| self.in_name_of(visit, halt))
     }
 
@@ -258,6 +269,7 @@ impl Tasks {
                 task.wait = Some(Wait { until: now + wait, cause: cause.into(), route }.into());
             }
         });
+        self.tell_abroad(visit, now);
     }
 
     pub(crate) fn end(&mut self, visit: &Visit, ending: Ending, now: Nanos) -> Vec<Alarm> {
@@ -302,6 +314,9 @@ impl Tasks {
                 .iter()
                 .for_each(|(scope, _)| self.crowds.leave(scope, task, until, now));
         }
+        if findings.values().any(|it| it.has_tripped) {
+            self.tell_abroad(visit, now);
+        }
         visit.keys().for_each(|key| self.put_back(key, &visit.rules, now));
         let alarms = findings
             .into_values()
@@ -313,18 +328,28 @@ impl Tasks {
     pub(crate) fn tend(&mut self, is_known: impl Fn(&Name) -> bool, now: Nanos) {
         self.table.forget_what_is_over(now);
         self.crowds.tend(now);
+        self.abroad.tend(now);
         self.alarms.keep_those_of(is_known);
     }
 
-    /// Lets each of the agent's tasks go on, whatever has stopped it.
-    pub(crate) fn resume(&mut self, rules: &Rules) {
-        let own = self.table.tasks().filter(|(_, task)| task.agent == rules.agent);
-        for key in Vec::from_iter(own.map(|(key, _)| key)) {
+    pub(crate) fn set_paused(&mut self, ids: BTreeSet<Name>) {
+        self.paused = ids;
+    }
+
+    /// Lets the tasks of these agents go on, whatever has stopped them but a pause. With `id`, only
+    /// those of that name.
+    pub(crate) fn resume(&mut self, agents: &BTreeMap<&Name, &Rules>, id: Option<&Name>) {
+        let is_named = |name: &Name| id.is_none_or(|id| id == name);
+        let own = self.table.tasks().filter(|(_, task)| is_named(&task.name));
+        let own = Vec::from_iter(own.filter_map(|(key, it)| Some((key, agents.get(&it.agent)?))));
+        for (key, rules) in own {
             if let Some(entry) = self.table.get_mut(key) {
                 entry.task.pardon(rules);
                 entry.loops = Default::default();
             }
         }
+        let circles = BTreeSet::from_iter(agents.values().map(|rules| &rules.circle));
+        self.abroad.pardon(|circle, name| is_named(name) && circles.contains(circle));
     }
 
     fn examine(&mut self, visit: &Visit, lineage: Option<&Lineage>, now: Nanos) -> Option<Halt> {
@@ -337,6 +362,9 @@ impl Tasks {
             return Some(halt);
         }
         let ids = lineage.map_or(&[][..], Lineage::ids);
+        if let Some(id) = ids.iter().find(|&id| self.paused.contains(id)) {
+            return Some(Halt::paused(id));
+        }
         if let Some(most) = rules.caps.of(Cap::Depth).filter(|&most| ids.len() as u64 > most + 1) {
             let why = format!(
                 "would pass {} with this sub-agent; do the work in its parent",

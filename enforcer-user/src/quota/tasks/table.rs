@@ -14,7 +14,7 @@ use super::task::Task;
 const ON_A_SHELF: usize = 4096;
 const IN_ALL: usize = 131_072;
 /// A task is over once it has made no call for this long, and nothing stops it.
-const FORGOTTEN: Nanos = Nanos::from_secs(3600);
+pub(super) const FORGOTTEN: Nanos = Nanos::from_secs(3600);
 
 /// A keyed hash, so nobody can aim at another's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use enforcer_common::{Meter, Nanos};
 
+use super::abroad::Offsets;
 use super::signs::{self, Failures, Loops, Velocity};
 use super::table::Key;
 use super::{Ending, Halt, Rules, Tenant};
@@ -40,6 +41,7 @@ pub(super) struct Task {
     branches: BTreeSet<(u32, u32)>,
     pub(super) wait: Option<Box<Wait>>,
     pub(super) trip: Option<Box<Trip>>,
+    pub(super) offsets: Option<Box<Offsets>>,
     /// The breakers that have warned, a bit for each, until their sign is gone.
     warned: u8,
     velocities: [Velocity; 2],
@@ -89,6 +91,7 @@ impl Task {
             branches: BTreeSet::new(),
             wait: None,
             trip: None,
+            offsets: None,
             warned: 0,
             velocities: Default::default(),
             failures: Failures::default(),
@@ -102,6 +105,7 @@ impl Task {
 
     pub(super) fn pardon(&mut self, rules: &Rules) {
         if self.spent_cap(rules).is_some() {
+            self.forgive_counts();
             (self.steps, self.tool_calls, self.spent, self.exact_usd) = Default::default();
         }
         (self.wait, self.trip) = (None, None);

@@ -141,7 +141,7 @@ fn a_prompt_that_was_stopped_with_no_id_stays_so_with_one_until_it_is_resumed() 
     let outcomes = ["", "", "x", "y", ""]
         .map(|id| agent.call(&mut tasks, Turn { id, ..Turn::default() }).is_none());
     assert_eq!(outcomes, [true, false, false, false, false]);
-    tasks.resume(&agent.rules);
+    tasks.resume(&[(&agent.rules.agent, &*agent.rules)].into(), None);
     assert_eq!(agent.call(&mut tasks, Turn::default()), None);
 }
 

@@ -1,0 +1,119 @@
+//! Puts pauses in force. An agent's own lies in its account; the others follow from the orders.
+
+use anyhow::{Result, ensure};
+use enforcer_common::AccountId;
+use enforcer_common::account::{Account, EMERGENCY, Pause};
+use jiff::Timestamp;
+
+use super::Books;
+use crate::policy::{Kind, Name, Scope};
+use crate::quota::{Breaker, Deed, Instruction, Order, Orders, Target};
+
+impl Books<'_> {
+    /// The orders that an instruction comes to.
+    pub(crate) fn draft(&self, instruction: Instruction, now: Timestamp) -> Result<Vec<Order>> {
+        let deeds = match instruction.deed.clone() {
+            // A second, plain pause must not let an isolated agent out.
+            Deed::Pause { target: Target::Agent(agent), isolate } => {
+                let isolate = isolate || self.own_pause(&agent) == Pause::Isolated;
+                vec![Deed::Pause { target: Target::Agent(agent), isolate }]
+            }
+            deed @ Deed::Resume { target: Target::All }
+                if self.orders.paused(now).contains(&Target::Emergency) =>
+            {
+                vec![deed, Deed::Resume { target: Target::Emergency }]
+            }
+            deed @ (Deed::Pause { target: Target::Task(_), .. } | Deed::Grant { .. }) => {
+                let most = Orders::MOST;
+                ensure!(
+                    self.orders.in_force(now).count() < most,
+                    "{most} pauses and grants are in force already; resume or revoke some"
+                );
+                vec![deed]
+            }
+            deed => vec![deed],
+        };
+        let draft = |deed| self.orders.draft(Instruction { deed, ..instruction.clone() }, now);
+        Ok(deeds.into_iter().map(draft).collect())
+    }
+
+    /// The kernel is told first, so that the kill switch works on a full disk too.
+    pub(crate) fn obey(&mut self, order: &Order, now: Timestamp) -> Result<()> {
+        self.orders.take(order);
+        let (own, forgiven) = match &order.deed {
+            Deed::Pause { target, .. } => (Some(target), None),
+            Deed::Resume { target } => (Some(target), Some(target)),
+            Deed::ResetBreakers { target } => (None, Some(target)),
+            Deed::Grant { .. } | Deed::Revoke { .. } => (None, None),
+        };
+        let own = own.and_then(|it| if let Target::Agent(name) = it { Some(name) } else { None });
+        self.settle_pauses(own, now);
+        for (agent, account) in self.callers() {
+            if forgiven.is_some_and(|target| self.covers(target, &agent, account)) {
+                Breaker::close(&account.gate);
+            }
+        }
+        let store = |books: &mut Self| {
+            if let Some(scope) = own.and_then(|agent| books.known_agent(agent).ok()) {
+                let paused = books.own_pause(&scope.name);
+                books.standings.entry(scope.clone()).or_default().paused = paused;
+                books.ledger.set_paused(&scope, paused)?;
+            }
+            books.ledger.add_order(order)
+        };
+        store(self)
+            .map_err(|error| error.context("done in the kernel, but it will not outlast a reboot"))
+    }
+
+    /// Whether an order for `target` is about the agent.
+    pub(crate) fn covers(&self, target: &Target, agent: &Name, account: &Account) -> bool {
+        matches!(target, Target::Agent(name) if name == agent)
+            || self.above(agent, account).any(|above| above == *target)
+    }
+
+    /// Only the own pause of `changed` is set afresh: another may be in the kernel alone.
+    pub(super) fn settle_pauses(&self, changed: Option<&Name>, now: Timestamp) {
+        let paused = self.orders.paused(now);
+        for (agent, account) in self.callers() {
+            let own = match account.paused_with.get() {
+                _ if changed == Some(&agent) => self.own_pause(&agent),
+                0 => Pause::from_code(account.paused.get()),
+                _ => Pause::Running,
+            };
+            let above = self.above(&agent, account).find(|it| paused.contains(it));
+            let with = above.filter(|_| own == Pause::Running).map(|target| match target {
+                Target::Emergency => EMERGENCY,
+                Target::Team(team) => self.id_or_orgs(&Scope::new(Kind::Team, &team)),
+                _ => self.id_or_orgs(&Scope::org()),
+            });
+            // In this order, so that a crash in between leaves no pause that passes for its own.
+            with.into_iter().for_each(|with| account.paused_with.set(with.0));
+            account.paused.set(if with.is_some() { Pause::Paused } else { own } as u32);
+            account.paused_with.set(with.unwrap_or_default().0);
+        }
+    }
+
+    pub(super) fn own_pause(&self, agent: &Name) -> Pause {
+        let stored = || Some(self.standings.get(&Scope::agent(agent))?.paused);
+        self.orders.own_pause(agent).or_else(stored).unwrap_or_default()
+    }
+
+    fn above(&self, agent: &Name, account: &Account) -> impl Iterator<Item = Target> {
+        let team = self.standings.get(&Scope::agent(agent)).and_then(|it| it.team.as_ref());
+        Target::above(team, account.essential.get() != 0)
+    }
+
+    fn id_or_orgs(&self, scope: &Scope) -> AccountId {
+        let found = self.accounts.get(scope).or_else(|| self.accounts.get(&Scope::org()));
+        found.copied().unwrap_or(EMERGENCY)
+    }
+
+    /// The accounts of agents and of their purses, each with the agent's name.
+    pub(crate) fn callers(&self) -> impl Iterator<Item = (Name, &Account)> {
+        self.accounts.iter().filter_map(|(scope, &id)| {
+            let own = (scope.kind == Kind::Agent).then(|| scope.name.clone());
+            let agent = own.or_else(|| Some(scope.as_purse()?.0))?;
+            Some((agent, self.records?.account(id).ok()?))
+        })
+    }
+}

@@ -1,0 +1,120 @@
+use std::process::ExitCode;
+
+use anyhow::Result;
+use jiff::Timestamp;
+
+use super::{print, tables};
+use crate::books::{Explanation, Reason, TaskStats, Term};
+use crate::control::{self, Request, Unreachable};
+use crate::folders::Folders;
+use crate::kernel::host;
+use crate::policy::Name;
+use crate::text::{dollars, size, span};
+
+/// Show every limit on an agent, where it came from, what is left, and which one blocks until when
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[arg(value_parser = Name::new)]
+    agent: Name,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(super) fn run(folders: &Folders, Args { agent, json }: Args) -> Result<ExitCode> {
+    host::require_root()?;
+    let explanation: Explanation = match control::ask(&folders.run_dir, &Request::Explain { agent })
+    {
+        Err(error) if error.is::<Unreachable>() => {
+            anyhow::bail!("{error}; without one, `enforcer stats` says what holds an agent back")
+        }
+        answer => answer?,
+    };
+    print(if json {
+        serde_json::to_string_pretty(&explanation)?
+    } else {
+        in_words(&explanation, Timestamp::now())
+    })?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn in_words(explanation: &Explanation, now: Timestamp) -> String {
+    let Explanation { agent, team, mode, state, blocked_by, limits, .. } = explanation;
+    let team = team.as_ref().map(|team| format!("team {team}, ")).unwrap_or_default();
+    let dry_run = if explanation.dry_run { ", in a dry run that refuses nothing" } else { "" };
+    let mut lines = vec![format!("Agent {agent} ({team}{mode} mode) is {state}{dry_run}.")];
+    lines.extend(blocked_by.iter().map(|block| format!("Blocked: {}", block.sentence(now))));
+    if let Some(last) = explanation
+        .last_refusal
+        .as_ref()
+        .filter(|_| blocked_by.iter().all(|it| it.reason == Reason::Breaker))
+    {
+        lines.push(format!("Last held or refused at {:.0}: {}", last.at, last.block.message));
+    }
+    lines
+        .extend(way_out(explanation).map(|command| format!("To let it go on: enforcer {command}")));
+
+    let is_shared = limits.iter().any(|term| term.lease.is_some());
+    let header = ["LIMIT", "OF", "AMOUNT", "LEFT", "LEASE", "FROM", "STATE"];
+    let is_shown = |at| is_shared || at != 4;
+    let shown = |cells: [String; 7]| {
+        cells.into_iter().enumerate().filter(|it| is_shown(it.0)).map(|it| it.1)
+    };
+    let rows = limits.iter().map(|term| shown(row(term, now)));
+    let is_figure = |at| (2..4 + usize::from(is_shared)).contains(&at);
+    lines.push(format!(
+        "\n{}",
+        tables::for_terminal(shown(header.map(String::from)), rows, is_figure)
+    ));
+
+    let orders = explanation.orders.iter().map(ToString::to_string);
+    let notes = Vec::from_iter(orders.chain(explanation.tasks.iter().flat_map(TaskStats::remarks)));
+    lines.extend((!notes.is_empty()).then(|| format!("\n{}", notes.join("\n"))));
+    lines.join("\n")
+}
+
+fn row(term: &Term, now: Timestamp) -> [String; 7] {
+    let show = |amount: f64| match term.limit.split('-').next() {
+        Some("usd") => dollars(amount),
+        Some("bytes") => size(amount as u64),
+        _ => amount.to_string(),
+    };
+    let within = |at: Timestamp| span(at.duration_since(now).try_into().unwrap_or_default());
+    let state = match (term.blocks, term.lifts_at, term.renews_at) {
+        (true, Some(at), _) => format!("BLOCKS for {}", within(at)),
+        (true, None, _) => "BLOCKS".into(),
+        (false, _, at) => at.map(|at| format!("renews in {}", within(at))).unwrap_or_default(),
+    };
+    let granted = (term.granted != 0.0).then(|| format!(", and {} granted", show(term.granted)));
+    [
+        term.limit.clone(),
+        term.scope.clone(),
+        show(term.amount),
+        term.left.map(show).unwrap_or_default(),
+        term.lease.map(show).unwrap_or_default(),
+        term.origin.clone() + &granted.unwrap_or_default(),
+        state,
+    ]
+}
+
+/// A pause names its own way out.
+fn way_out(Explanation { agent, blocked_by, .. }: &Explanation) -> Option<String> {
+    let block = blocked_by.first()?;
+    let quoted = |name: &str| shlex::try_quote(name).ok().map(String::from);
+    let whose = match block.scope.as_deref().and_then(|scope| scope.split_once(' ')) {
+        None => quoted(agent.as_str())?,
+        Some(("agent", name)) if name == agent.as_str() => quoted(name)?,
+        Some(("the", "org")) => "--org".into(),
+        Some((kind @ ("team" | "user" | "namespace" | "provider"), name)) => {
+            format!("--{kind} {}", quoted(name)?)
+        }
+        Some(_) => return None,
+    };
+    match (block.reason, block.limit.as_deref()) {
+        (Reason::Breaker, _) | (_, Some("backoff")) => Some(format!("breaker reset {whose}")),
+        (Reason::Budget | Reason::Rate, Some(limit)) => {
+            Some(format!("grant {whose} --{limit} MORE --for 1h"))
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,128 @@
+//! What the commands have in common that give an order.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use jiff::Timestamp;
+use nix::unistd::{Uid, User};
+
+use super::fleet::{self, Fleet};
+use super::{ask_or_do, host_name, print, say};
+use crate::books::Books;
+use crate::control::{self, Request, Status};
+use crate::daemon;
+use crate::folders::Folders;
+use crate::kernel::host;
+use crate::policy::{Name, nearest};
+use crate::quota::{Deed, Instruction, Order, Signature, Target};
+
+#[derive(clap::Args)]
+pub(super) struct Signing {
+    /// Who gives the order, for `history` [default: the user who ran sudo]
+    #[arg(long, value_name = "NAME", value_parser = Name::new)]
+    by: Option<Name>,
+    /// Why, for `history`
+    #[arg(long, value_name = "TEXT", value_parser = read_reason)]
+    reason: Option<Name>,
+}
+
+impl Signing {
+    pub(super) fn sign(self) -> Result<Signature> {
+        let own = || Some(User::from_uid(Uid::current()).ok()??.name);
+        let user = std::env::var("SUDO_USER").ok().or_else(own).and_then(|it| Name::tamed(&it));
+        let by = match self.by.or(user) {
+            Some(by) => by,
+            None => Name::new(&format!("uid {}", Uid::current())).map_err(anyhow::Error::msg)?,
+        };
+        Ok(Signature { by, host: host_name()?, reason: self.reason })
+    }
+}
+
+/// Gives the order, and says what it has come to.
+pub(super) fn give(
+    folders: &Folders,
+    deed: Deed,
+    lasts: Option<Duration>,
+    signature: Signature,
+) -> Result<()> {
+    let instruction = Instruction { deed, lasts, signature };
+    let orders = ask_or_do(folders, &Request::Order(instruction.clone()), |mut books| {
+        if !matches!(instruction.deed, Deed::Pause { .. } | Deed::Resume { .. }) {
+            bail!("that takes a running daemon; `enforcer status` says what has become of it");
+        }
+        check_team(&books, &instruction.deed)?;
+        give_alone(folders, &mut books, instruction)
+    })?;
+    for Order { deed, until, .. } in orders {
+        let (deed, until) =
+            (deed.to_string(), until.map(|it| format!(" until {it:.0}")).unwrap_or_default());
+        // A limit's key keeps its case.
+        let is_a_key = deed.split(' ').next().is_some_and(|word| word.contains('-'));
+        let (first, rest) = deed.split_at(usize::from(!is_a_key));
+        print(format_args!("{}{rest}{until}.", first.to_uppercase()))?;
+    }
+    Ok(())
+}
+
+/// Does to the kernel and the ledger what a daemon would.
+pub(super) fn give_alone(
+    folders: &Folders,
+    books: &mut Books,
+    instruction: Instruction,
+) -> Result<Vec<Order>> {
+    let (now, mut stored) = (Timestamp::now(), Ok(()));
+    let orders = books.draft(instruction, now)?;
+    for order in &orders {
+        stored = stored.and(books.obey(order, now));
+        if let Deed::Pause { target, .. } = &order.deed {
+            let paused = books.callers().filter(|(agent, account)| {
+                books.covers(target, agent, account) && account.is_enforced(host::boot_time())
+            });
+            let paused = paused.map(|(agent, _)| agent).collect();
+            daemon::end_connections(folders, books, &paused).map_err(|error| {
+                error.context("it is paused, but its open connections could not be ended")
+            })?;
+        }
+    }
+    stored.map(|()| orders)
+}
+
+/// Fails unless this host or another knows the agent. Returns whether this one does.
+pub(super) fn find_agent(folders: &Folders, agent: &Name) -> Result<bool> {
+    host::require_root()?;
+    let unknown = match Books::with(folders, |books| Ok(books.known_agent(agent).err())) {
+        Ok(Some(unknown)) => unknown,
+        // With a broken ledger the daemon may still know it.
+        Ok(None) | Err(_) => return Ok(true),
+    };
+    let Some(fleet) = Fleet::find(folders)? else { return Err(unknown) };
+    fleet::find_among(&fleet.stats()?, agent).map(|()| false)
+}
+
+/// An order that has not left this host must not pass for one that holds everywhere.
+pub(super) fn warn_if_alone(folders: &Folders) {
+    if !matches!(Fleet::find(folders), Ok(Some(_))) {
+        return;
+    }
+    let until = match control::ask::<Status>(&folders.run_dir, &Request::Status) {
+        Ok(status) if status.store.as_ref().is_none_or(|store| store.reachable) => return,
+        Ok(_) => "the store answers again",
+        Err(_) => "a daemon runs here again",
+    };
+    say(format_args!("warning: this holds on this host alone until {until}"));
+}
+
+fn check_team(books: &Books, deed: &Deed) -> Result<()> {
+    let Deed::Pause { target: Target::Team(team), .. } = deed else { return Ok(()) };
+    match daemon::policy_in_force(books.ledger)? {
+        Some((policy, _)) if !policy.teams.contains_key(team) => {
+            let all = Vec::from_iter(policy.teams.keys());
+            bail!("there is no team {:?}{}", team.as_str(), nearest(team.as_str(), &all))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn read_reason(text: &str) -> Result<Name, String> {
+    Name::new(text).map_err(|error| error.replacen("name", "reason", 1))
+}

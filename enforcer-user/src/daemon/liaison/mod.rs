@@ -1,0 +1,326 @@
+//! Keeps this host's limits in step with the store.
+
+mod notices;
+mod views;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::time::Duration;
+
+use anyhow::Result;
+use enforcer_common::Nanos;
+use jiff::civil::Date;
+use serde::{Deserialize, Serialize};
+use tokio::task::JoinSet;
+use tracing::{error, info, warn};
+
+use self::views::Views;
+use super::duty::Duty;
+use super::engine::Engine;
+use crate::books::Accounts;
+use crate::control::StoreStatus;
+use crate::fleet::{Answer, Client, Identity, Member, Message, Notice, Reply};
+use crate::kernel::{Directory, Records, host};
+use crate::ledger::Ledger;
+use crate::policy::{CgroupPath, Kind, OnUnreachable, Scope};
+use crate::proxy::Teller;
+use crate::quota::{Count, Grant, Host, Now, Pool, Source, applied};
+
+const MEMBERSHIP: &str = "store";
+const NOTICES_AT_ONCE: usize = 200;
+/// Smaller changes to the difference between two clocks are noise.
+const DRIFT: Nanos = Nanos::from_millis(100);
+/// What changes in a grant while its claim stays is written down this often.
+const KEEP: Nanos = Nanos::from_secs(60);
+const DAY_KEPT: Duration = Duration::from_hours(72);
+
+pub(super) type Exchange = (Message, Result<Answer>);
+
+pub(super) struct Liaison {
+    pub(super) member: Member,
+    pub(super) client: Client,
+    exchanges: JoinSet<Exchange>,
+    /// By topic.
+    outbox: BTreeMap<String, Notice>,
+    /// What the leased limits were last listed from.
+    listed: Option<(u64, Date, BTreeSet<CgroupPath>)>,
+    /// The grants that the ledger does not have yet, and when it is to get them.
+    unkept: HashMap<Pool, Grant>,
+    keep_at: Nanos,
+    kept: Option<Membership>,
+    views: Views,
+    /// Why the last exchange failed.
+    failure: Option<String>,
+    /// The exact and the estimated dollars that other hosts have spent on a day.
+    elsewhere: (Date, [u64; 2]),
+}
+
+/// What the ledger remembers for the next daemon.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Membership {
+    #[serde(flatten)]
+    identity: Identity,
+    /// How far the store's clock is ahead of this host's, in seconds.
+    ahead: i64,
+}
+
+impl Liaison {
+    /// `None` at once if no exchange is under way.
+    pub(super) async fn next(liaison: &mut Option<Self>) -> Option<Exchange> {
+        liaison.as_mut()?.exchanges.join_next().await?.ok()
+    }
+
+    /// False until the store has answered or failed for the first time.
+    pub(super) fn has_tried(&self) -> bool {
+        self.member.epoch() != 0 || self.failure.is_some()
+    }
+
+    pub(super) fn post(&mut self, notice: Notice) {
+        self.outbox.insert(notice.topic(), notice);
+    }
+
+    pub(super) fn spent_elsewhere(&self, today: Date) -> [u64; 2] {
+        if self.elsewhere.0 == today { self.elsewhere.1 } else { [0; 2] }
+    }
+
+    pub(super) fn status(&self) -> StoreStatus {
+        let Member { rule, health, .. } = &self.member;
+        StoreStatus {
+            url: rule.url.clone(),
+            reachable: self.problem().is_none(),
+            hosts: health.hosts,
+        }
+    }
+
+    pub(super) fn problem(&self) -> Option<String> {
+        let is_lasting = !self.member.health.is_reachable || self.member.epoch() == 0;
+        let then = match self.member.rule.on_unreachable {
+            OnUnreachable::Refuse => "refuse once this host's lease is spent",
+            OnUnreachable::Share => "are split evenly between the hosts",
+        };
+        let failure = self.failure.as_ref().filter(|_| is_lasting)?;
+        Some(format!("{failure}; rates keep their last share, and budgets {then}"))
+    }
+
+    pub(super) fn warning(&self) -> Option<&String> {
+        self.views.trouble.as_ref().filter(|_| self.failure.is_none())
+    }
+
+    /// Writes down what a store that loses its data is rebuilt from.
+    pub(super) fn keep(&mut self, accounts: &Accounts, now: Now) -> Result<()> {
+        let ahead = accounts.dated(now).wall.duration_since(now.wall).as_secs();
+        let membership = Membership { identity: self.member.identity.clone(), ahead };
+        if self.kept.as_ref() != Some(&membership) {
+            accounts.ledger.remember(MEMBERSHIP, &membership)?;
+            self.kept = Some(membership);
+        }
+        if now.boot >= self.keep_at && !self.unkept.is_empty() {
+            accounts.ledger.keep_grants(&self.unkept)?;
+            (self.unkept, self.keep_at) = (HashMap::new(), now.boot + KEEP);
+        }
+        Ok(())
+    }
+
+    fn join(client: Client, ledger: &Ledger, node: String) -> Result<Self> {
+        let kept: Option<Membership> = ledger.recall(MEMBERSHIP)?;
+        let known = kept.clone().map(|it| it.identity).zip(Some(ledger.grants()?));
+        Ok(Self {
+            member: Member::new(known, client.rule().clone(), node, fastrand::Rng::new()),
+            client,
+            exchanges: JoinSet::new(),
+            outbox: BTreeMap::new(),
+            listed: None,
+            unkept: HashMap::new(),
+            keep_at: Nanos::ZERO,
+            kept,
+            views: Views::default(),
+            failure: None,
+            elsewhere: Default::default(),
+        })
+    }
+
+    /// Runs `work` while no call is admitted or settled.
+    fn at_desk<T>(
+        &mut self,
+        teller: &Teller,
+        accounts: &Accounts,
+        work: impl FnOnce(&mut Member, &Host<Records>) -> T,
+    ) -> T {
+        teller.with_desk(|desk| {
+            let now = accounts.dated(host::now());
+            work(&mut self.member, &Host { store: &accounts.records, desk, now })
+        })
+    }
+
+    fn note_grants(&mut self, message: &Message, reply: &Reply) {
+        for (ask, grant) in Member::budgets(message, reply) {
+            if (grant.epoch, grant.claim) != (ask.last.epoch, ask.last.claim) {
+                self.keep_at = Nanos::ZERO;
+            }
+            self.unkept.insert(ask.pool.clone(), grant);
+        }
+    }
+}
+
+impl Engine {
+    /// Follows the policy's `store`. Call it before the accounts are provisioned.
+    pub(super) fn join_the_fleet(&mut self, now: Now) -> Result<()> {
+        let Some(client) = self.source.store.clone() else {
+            (self.liaison, self.accounts.booted) = (None, None);
+            return Ok(());
+        };
+        if let Some(liaison) = &mut self.liaison {
+            (liaison.member.rule, liaison.listed) = (client.rule().clone(), None);
+            liaison.client = client;
+            return Ok(());
+        }
+        let mut liaison = Liaison::join(client, &self.accounts.ledger, self.host.to_string())?;
+        let ahead = liaison.kept.as_ref().map_or(0, |it| it.ahead).saturating_mul(1_000_000_000);
+        self.accounts.booted = Some(Nanos(now.booted().0.saturating_add_signed(ahead)));
+        // A claim under an id that the next daemon did not know would be counted twice.
+        liaison.keep(&self.accounts, now)?;
+        self.liaison = Some(liaison);
+        Ok(())
+    }
+
+    /// Sends the store a message, if one is due. Call it every 100 ms.
+    pub(super) fn liaise(&mut self, now: Now) {
+        if self.liaison.is_none() {
+            return;
+        }
+        self.list_leases();
+        self.gather_notices(now);
+        let Some(liaison) = &mut self.liaison else { return };
+        let has_news = !liaison.outbox.is_empty();
+        let tick = |member: &mut Member, host: &Host<_>| member.tick(host, has_news);
+        let Some(mut message) = liaison.at_desk(&self.metering.teller, &self.accounts, tick) else {
+            return;
+        };
+        let notices = std::iter::from_fn(|| Some(liaison.outbox.pop_first()?.1));
+        message.notices = notices.take(NOTICES_AT_ONCE).collect();
+        if let Some(proxy) = &self.metering.proxy {
+            message.counts = proxy.with_tasks(false, |tasks| tasks.counts(now.boot));
+        }
+        if self.source.policy.alerts.soft_usd_per_day.is_some() {
+            let (day, [exact, estimated]) = self.lookout.spent_today();
+            let (name, values) = (format!("spend:{day}"), [exact, estimated, 0, 0]);
+            message.counts.push(Count { name, part: 0, values, fades: false, lifetime: DAY_KEPT });
+        }
+        let client = liaison.client.clone();
+        liaison.exchanges.spawn(async move {
+            let answer = client.exchange(&message).await;
+            (message, answer)
+        });
+    }
+
+    pub(super) fn hear_from_store(&mut self, (message, answer): Exchange, now: Now) {
+        if let Ok(Answer::Taken(reply)) = &answer {
+            self.follow_clock(reply, now);
+        }
+        // A grant for yesterday's budget must not land in today's.
+        self.list_leases();
+        let Some(liaison) = &mut self.liaison else { return };
+        let (epoch, had_problem) = (liaison.member.epoch(), liaison.problem().is_some());
+        liaison.failure = answer.as_ref().err().map(|error| format!("{error:#}"));
+        let hear = |member: &mut Member, host: &Host<_>| member.hear(host, &message, answer.ok());
+        let Some(reply) = liaison.at_desk(&self.metering.teller, &self.accounts, hear) else {
+            liaison.problem().filter(|_| !had_problem).iter().for_each(|it| error!("{it}"));
+            for notice in message.notices {
+                liaison.outbox.entry(notice.topic()).or_insert(notice);
+            }
+            let now = self.accounts.dated(now).wall;
+            return liaison.outbox.retain(|_, notice| notice.kept_until() > now);
+        };
+        liaison.note_grants(&message, &reply);
+        for (Count { name, .. }, &others) in message.counts.iter().zip(&reply.counts) {
+            match name.strip_prefix("spend:").and_then(|day| day.parse().ok()) {
+                Some(day) => liaison.elsewhere = (day, [others[0], others[1]]),
+                None => self.metering.proxy.iter().for_each(|proxy| {
+                    proxy.with_tasks(false, |tasks| tasks.import(name, others));
+                }),
+            }
+        }
+        if reply.epoch != epoch {
+            self.accounts.orders.all().for_each(|it| liaison.post(Notice::Order(it.clone())));
+        }
+        if reply.epoch != epoch && epoch != 0 {
+            warn!("the store has lost data, and is rebuilt from what the hosts know");
+        }
+        if had_problem {
+            info!("the store answers again");
+            self.accounts.forgive_all();
+        }
+        self.serve_views(&reply, now);
+        self.heed(reply.notices, reply.epoch != epoch, now);
+    }
+
+    /// Tells the store what this host has spent. With `is_leaving` it gives its budgets back.
+    pub(super) async fn take_leave(&mut self, is_leaving: bool) {
+        self.list_leases();
+        let last_views = self.last_views(host::now());
+        let Some(liaison) = self.liaison.as_mut().filter(|it| it.failure.is_none()) else { return };
+        let farewell = |member: &mut Member, host: &Host<_>| member.farewell(host, is_leaving);
+        let mut message = liaison.at_desk(&self.metering.teller, &self.accounts, farewell);
+        message.notices = std::mem::take(&mut liaison.outbox).into_values().collect();
+        if let Ok(Answer::Taken(reply)) = liaison.client.exchange(&message).await {
+            liaison.note_grants(&message, &reply);
+            let _ = liaison.keep(&self.accounts, host::now());
+            let _ = tokio::time::timeout(Duration::from_secs(2), last_views).await;
+        }
+    }
+
+    /// Days, months and fixed windows turn by the store's clock, so they turn at once on every host.
+    fn follow_clock(&mut self, reply: &Reply, now: Now) {
+        let Some(liaison) = &self.liaison else { return };
+        let booted = Now { wall: reply.now, ..now }.booted();
+        let tolerance = DRIFT + liaison.member.waited(now.boot);
+        if self.accounts.booted.is_none_or(|known| known.0.abs_diff(booted.0) > tolerance.0) {
+            self.accounts.booted = Some(booted);
+            let outcome = self.accounts.roll_over(now).map(drop);
+            self.report(Duty::Budgets, outcome);
+        }
+    }
+
+    fn list_leases(&mut self) {
+        let Some(liaison) = &mut self.liaison else { return };
+        let Accounts { records, directory, .. } = &self.accounts;
+        let (today, missing) = (self.accounts.today(), &self.placement.missing);
+        if liaison
+            .listed
+            .as_ref()
+            .is_some_and(|it| (it.0, it.1, &it.2) == (directory.revision, today, missing))
+        {
+            return;
+        }
+        liaison.listed = Some((directory.revision, today, missing.clone()));
+        let is_here = |name| {
+            self.agents.get(name).is_some_and(|agent| {
+                !agent.interfaces.is_empty() || agent.cgroups.iter().any(|it| !missing.contains(it))
+            })
+        };
+        let has_agents = self.agents.keys().any(is_here);
+        let users = directory.accounts().iter().filter(|(scope, _)| match scope.kind {
+            Kind::Agent => is_here(&scope.name),
+            kind => has_agents && matches!(kind, Kind::Provider | Kind::Tool),
+        });
+        let users = users.filter_map(|(_, &id)| records.account(id).ok());
+        let expected = HashSet::<_>::from_iter(users.flat_map(applied));
+        let mut leases = Vec::new();
+        for (scope, &id) in directory.accounts() {
+            for own in Directory::own(records, id).unwrap_or_default() {
+                let limit = records.limit(own).ok().filter(|limit| limit.lease().is_on());
+                let pool = limit.map(|limit| Pool::of(scope, limit, today));
+                leases.extend(pool.map(|pool| (pool, Source::Limit(own), expected.contains(&own))));
+            }
+        }
+        self.metering.teller.with_desk(|desk| {
+            let seated =
+                directory.accounts().iter().filter(|&(_, &id)| desk.concurrency(id).is_some());
+            let seats = |(scope, &id): (&Scope, _)| {
+                (Pool::of_concurrency(scope), Source::Concurrency(id), false)
+            };
+            leases.extend(seated.map(seats));
+        });
+        let today = today.to_string();
+        liaison.member.leases.cover(leases, |pool| pool.is_current(&today));
+    }
+}

@@ -1,0 +1,101 @@
+//! Tells other hosts of the gates and breakers that have shut here, and shuts theirs here.
+
+use std::time::Duration;
+
+use enforcer_common::Nanos;
+use jiff::Timestamp;
+
+use crate::daemon::engine::Engine;
+use crate::fleet::{Notice, Stopped};
+use crate::policy::{Kind, Name, Runaway, Scope};
+use crate::quota::{Closure, Deed, Now, Route, Standstill};
+
+impl Engine {
+    /// `until` is `None` once it is over.
+    pub(in crate::daemon) fn tell_of(&mut self, what: Stopped, until: Option<Nanos>, now: Now) {
+        let Some(liaison) = &mut self.liaison else { return };
+        let (host, now) = (liaison.member.identity.id.clone(), self.accounts.dated(now));
+        let until = until.map(|until| now.to_wall(until).unwrap_or(Timestamp::MAX));
+        liaison.post(Notice::Stop { host, at: now.wall, what, until });
+    }
+
+    pub(super) fn gather_notices(&mut self, now: Now) {
+        for (route, closure) in self.metering.teller.with_desk(|desk| desk.take_closures()) {
+            let (provider, hashes @ [account, _]) = route.parts();
+            let Ok(Some(Scope { name, .. })) = self.accounts.records.scope_of(provider) else {
+                continue;
+            };
+            let (what, until) = match closure {
+                Closure::Gate { until } => (Stopped::Route(name, hashes), Some(until)),
+                Closure::Breaker { until } => (Stopped::Account(name, account), Some(until)),
+                Closure::BreakerClosed => (Stopped::Account(name, account), None),
+            };
+            self.tell_of(what, until, now);
+        }
+        let proxy = self.metering.proxy.as_ref();
+        let standstills = proxy.map(|it| it.with_tasks(false, |tasks| tasks.take_standstills()));
+        for Standstill { circle, task, breaker, why, until } in standstills.unwrap_or_default() {
+            let breaker = breaker.map(|kind| kind.key().into());
+            self.tell_of(Stopped::Task { circle, task, breaker, why }, Some(until), now);
+        }
+    }
+
+    /// With `is_a_replay` these are all that the store has, some of which an operator has undone.
+    pub(super) fn heed(&mut self, notices: Vec<Notice>, is_a_replay: bool, now: Now) {
+        let Some(own) = self.liaison.as_ref().map(|it| it.member.identity.id.clone()) else {
+            return;
+        };
+        let resets = self.accounts.orders.all().filter(|order| {
+            is_a_replay && matches!(order.deed, Deed::Resume { .. } | Deed::ResetBreakers { .. })
+        });
+        let (undone_at, mut has_obeyed) = (resets.map(|order| order.at).max(), false);
+        for notice in notices {
+            match notice {
+                Notice::Order(order) => has_obeyed |= self.obey_another_host(&order, now),
+                Notice::Stop { host, at, what, until } if host != own && Some(at) > undone_at => {
+                    let wall = self.accounts.dated(now).wall;
+                    match until.map(|until| Duration::try_from(until.duration_since(wall))) {
+                        Some(Ok(left)) => self.shut(what, Some(now.boot + left.into()), now),
+                        Some(Err(_)) => {}
+                        None => self.shut(what, None, now),
+                    }
+                }
+                Notice::Stop { .. } => {}
+            }
+        }
+        if has_obeyed {
+            self.carry_out_orders(now);
+        }
+    }
+
+    fn shut(&mut self, what: Stopped, until: Option<Nanos>, now: Now) {
+        let (records, directory) = (&self.accounts.records, &self.accounts.directory);
+        let close = |provider: &Name, hashes, closure| {
+            if let Some(id) = directory.find(&Scope::new(Kind::Provider, provider)) {
+                let route = Route::of(id, hashes);
+                self.metering.teller.with_desk(|desk| desk.heed(records, route, closure, now.boot));
+            }
+        };
+        match (what, until) {
+            (Stopped::Agent(agent), until) => self.monitors.follow(records, &agent, until),
+            (Stopped::Route(provider, hashes), Some(until)) => {
+                close(&provider, hashes, Closure::Gate { until });
+            }
+            (Stopped::Account(provider, account), until) => {
+                let closure =
+                    until.map_or(Closure::BreakerClosed, |until| Closure::Breaker { until });
+                close(&provider, [account, 0], closure);
+            }
+            (Stopped::Task { circle, task, breaker, why }, Some(until)) => {
+                let breaker =
+                    Runaway::ALL.into_iter().find(|it| Some(it.key()) == breaker.as_deref());
+                let why = why.replace(char::is_control, " ");
+                if let Some(proxy) = &self.metering.proxy {
+                    let news = Standstill { circle, task, breaker, why, until };
+                    proxy.with_tasks(true, |tasks| tasks.heed(news));
+                }
+            }
+            (Stopped::Route(..) | Stopped::Task { .. }, None) => {}
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! Takes operators' orders, from this host or another, and puts them in force.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, bail, ensure};
+use tracing::{error, info};
+
+use super::engine::Engine;
+use crate::fleet::Notice;
+use crate::policy::{Kind, Limits, Name, Raisable, Scope, nearest};
+use crate::quota::{Deed, Instruction, Now, Order, Target};
+use crate::telemetry::Event;
+use crate::text::list;
+
+impl Engine {
+    /// Returns the orders that it has come to.
+    pub(super) fn give(&mut self, mut instruction: Instruction, now: Now) -> Result<Vec<Order>> {
+        self.check(&instruction.deed)?;
+        instruction.signature.host = self.host.clone();
+        let wall = self.accounts.dated(now).wall;
+        let orders = self.accounts.whole_books().draft(instruction, wall)?;
+        let mut stored = Ok(());
+        for order in &orders {
+            stored = stored.and(self.obey(order, now).map(drop));
+            self.liaison.iter_mut().for_each(|it| it.post(Notice::Order(order.clone())));
+        }
+        self.carry_out_orders(now);
+        self.liaise(now);
+        stored.map(|()| orders)
+    }
+
+    /// Returns whether it was news.
+    pub(super) fn obey_another_host(&mut self, order: &Order, now: Now) -> bool {
+        self.obey(order, now).inspect_err(|error| error!("{order}: {error:#}")).unwrap_or(true)
+    }
+
+    pub(super) fn carry_out_orders(&mut self, now: Now) {
+        self.observe(now);
+        self.guard(now);
+    }
+
+    pub(super) fn brief_tasks(&self, now: Now) {
+        let Some(proxy) = &self.metering.proxy else { return };
+        let paused = self.accounts.orders.paused(self.accounts.dated(now).wall).into_iter();
+        let ids = paused.filter_map(|it| if let Target::Task(id) = it { Some(id) } else { None });
+        proxy.with_tasks(true, |tasks| {
+            tasks.share_with_others(self.liaison.is_some());
+            tasks.set_paused(ids.collect());
+        });
+    }
+
+    fn obey(&mut self, order: &Order, now: Now) -> Result<bool> {
+        if !self.accounts.orders.is_news(order) {
+            return Ok(false);
+        }
+        // Who shares which interface has to be known before any is cut off.
+        if matches!(order.deed, Deed::Pause { isolate: true, .. }) {
+            self.look_afresh(now);
+        }
+        let wall = self.accounts.dated(now).wall;
+        let stored = self.accounts.books().obey(order, wall);
+        info!("{order}");
+        let (message, herald) = (order.to_string(), &self.metering.outlets.herald);
+        herald.announce(Event::Order { order: order.clone(), message });
+        if let Deed::Resume { target } | Deed::ResetBreakers { target } = &order.deed {
+            self.pardon(target);
+        }
+        if let Deed::ResetBreakers { target } = &order.deed {
+            self.end_backoff(target);
+        }
+        stored.map(|()| true)
+    }
+
+    fn pardon(&mut self, target: &Target) {
+        let Some(proxy) = &self.metering.proxy else { return };
+        if let Target::Task(id) = target {
+            return proxy.resume_tasks(|_| true, Some(id));
+        }
+        let books = self.accounts.books();
+        let meant = books.callers().filter(|(agent, account)| books.covers(target, agent, account));
+        let meant = BTreeSet::from_iter(meant.map(|(agent, _)| agent));
+        proxy.resume_tasks(|agent| meant.contains(agent), None);
+    }
+
+    fn end_backoff(&self, target: &Target) {
+        let is_meant =
+            |name: &&Name| *target == Target::All || *target == Target::Provider((*name).clone());
+        for name in self.source.policy.providers.keys().filter(is_meant) {
+            if let Some(id) = self.accounts.directory.find(&Scope::new(Kind::Provider, name)) {
+                self.metering
+                    .teller
+                    .with_desk(|desk| desk.reset_backoff(&self.accounts.records, id));
+            }
+        }
+    }
+
+    /// A mistyped name must not pass for an order that was carried out.
+    fn check(&self, deed: &Deed) -> Result<()> {
+        let policy = &self.source.policy;
+        let among = |what, name: &Name, all: Vec<&Name>| {
+            ensure!(
+                all.contains(&name),
+                "there is no {what} {:?}{}",
+                name.as_str(),
+                nearest(name.as_str(), &all)
+            );
+            Ok(())
+        };
+        match deed {
+            // The pause of a team that has left the policy can still be lifted.
+            Deed::Resume { target } if self.accounts.orders.last_on(target).is_some() => Ok(()),
+            Deed::Pause { target, .. }
+            | Deed::Resume { target }
+            | Deed::ResetBreakers { target } => match target {
+                Target::Team(name) => among("team", name, policy.teams.keys().collect()),
+                Target::Provider(name) => {
+                    among("provider", name, policy.providers.keys().collect())
+                }
+                _ => Ok(()),
+            },
+            Deed::Grant { scope, limit, .. } => self.check_grant(scope, *limit),
+            Deed::Revoke { .. } => Ok(()),
+        }
+    }
+
+    fn check_grant(&self, scope: &Scope, key: Raisable) -> Result<()> {
+        let policy = &self.source.policy;
+        let listed = policy.limits_of(self.agents.iter()).find(|(other, _)| other == scope);
+        let limits: Limits = match (listed, scope.kind) {
+            (Some((_, limits)), _) => limits.clone(),
+            // The command has looked for it on the other hosts.
+            (None, Kind::Agent | Kind::Namespace) if self.liaison.is_some() => return Ok(()),
+            (None, Kind::User) if scope.name.namespace().is_some() => {
+                policy.limits_of_unlisted(scope, None)
+            }
+            (None, kind) => {
+                let all = self.accounts.directory.accounts().keys().filter(|it| it.kind == kind);
+                let all = Vec::from_iter(all.map(|it| &it.name));
+                bail!("there is no {scope}{}", nearest(scope.name.as_str(), &all))
+            }
+        };
+        let has =
+            |key: &Raisable| limits.in_each_case().any(|(_, it)| it.amount_of(*key).is_some());
+        match list(Raisable::all().filter(has)) {
+            _ if has(&key) => Ok(()),
+            all if all.is_empty() => bail!("{scope} has no limit to raise"),
+            all => bail!("{scope} has no {key} to raise; its limits are {all}"),
+        }
+    }
+}

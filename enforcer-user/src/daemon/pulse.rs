@@ -1,0 +1,97 @@
+//! Looks at the whole host at once, for `top` and the metrics.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use enforcer_common::{Fault, Nanos};
+
+use super::engine::Engine;
+use crate::books::{Block, Reason};
+use crate::policy::{Kind, Name, Priority, Scope};
+use crate::quota::{Hindrance, Now, Usage};
+use crate::telemetry::{AgentPulse, Pulse, Vitals};
+use crate::text::span;
+
+impl Engine {
+    /// With the tasks that a breaker has stopped, which takes a look at every task.
+    pub(super) fn pulse_with_tasks(&self, now: Now) -> Result<Pulse> {
+        let mut pulse = self.pulse(now)?;
+        for (agent, report) in
+            self.metering.proxy.iter().flat_map(|it| it.report_on_tasks(now.boot))
+        {
+            let tripped = report.stopped.into_iter().filter(|it| it.kind == Hindrance::Breaker);
+            pulse
+                .breakers
+                .extend(tripped.map(|it| format!("agent {agent}, task {}: {}", it.task, it.limit)));
+        }
+        Ok(pulse)
+    }
+
+    pub(super) fn pulse(&self, now: Now) -> Result<Pulse> {
+        let (records, directory) = (&self.accounts.records, &self.accounts.directory);
+        let (depths, open) =
+            self.metering.teller.with_desk(|it| (it.queue_depths(), it.open_breakers()));
+        let orders = self.accounts.orders.in_force(self.accounts.dated(now).wall);
+        let mut pulse = Pulse {
+            hosts: vec![self.host.clone()],
+            budgets: self.accounts.budgets(0.0)?,
+            queue: Priority::NAMES.map(|(name, _)| (name.into(), 0)).into(),
+            orders: orders.map(ToString::to_string).collect(),
+            problems: self.status(None, now)?.problems.into_iter().collect(),
+            ..Pulse::default()
+        };
+        let mut queued = BTreeMap::<_, u64>::new();
+        for ((agent, priority), calls) in depths {
+            *pulse.queue.entry(priority.to_string()).or_default() += calls;
+            *queued.entry(agent).or_default() += calls;
+        }
+        for (name, agent) in &self.agents {
+            let Some(id) = directory.find(&Scope::agent(name)) else { continue };
+            let account = records.account(id)?;
+            let counters = Usage::of(account);
+            if *name == Name::unclassified() && counters.is_zero() {
+                continue;
+            }
+            let blocks = Block::all(records, name, account, now)?;
+            let block = blocks.first().filter(|_| account.is_enforced(now.boot));
+            let breaker =
+                blocks.iter().find(|it| it.reason == Reason::Breaker && it.scope.is_none());
+            pulse.breakers.extend(breaker.map(|_| format!("agent {name}: hammering")));
+            let [lately, today] = self.lookout.chronicle.use_by(name, now.boot);
+            pulse.agents.push(AgentPulse {
+                name: name.clone(),
+                team: agent.team.clone(),
+                is_metered: agent.mode.is_metered(),
+                state: Reason::state(block.map(|it| it.reason)).into(),
+                blocked_by: block.map(|it| it.message.clone()),
+                queued: queued.get(&id).copied().unwrap_or(0),
+                lately,
+                today,
+                counters,
+            });
+        }
+        for (scope, &id) in directory.accounts().iter().filter(|(it, _)| it.kind == Kind::Provider)
+        {
+            let wait = Nanos(records.account(id)?.pushback.until.get()) - now.boot;
+            let state =
+                if open.contains(&id) { "its breaker is open" } else { "it has answered 429" };
+            if open.contains(&id) || wait != Nanos::ZERO {
+                pulse
+                    .breakers
+                    .insert(format!("{scope}: {state}, and calls wait {}", span(wait.into())));
+            }
+        }
+        Ok(pulse)
+    }
+
+    pub(super) fn vitals(&self, pulse: &Pulse) -> Result<Vitals> {
+        let config = self.accounts.records.config()?;
+        Ok(Vitals {
+            is_enforcing: pulse.problems.is_empty(),
+            faults: Fault::ALL.map(|fault| (fault, config.faults(fault).get())).into(),
+            store: self.liaison.as_ref().map(|it| it.member.health.clone()),
+            alerts: self.lookout.raised.clone(),
+            webhook_is_up: self.lookout.courier.as_ref().map(|it| it.trouble().is_none()),
+        })
+    }
+}

@@ -1,0 +1,97 @@
+//! Answers the command line and Prometheus.
+
+use anyhow::{Context as _, Result, bail};
+use serde_json::{Value, to_value};
+use tracing::warn;
+
+use super::{Daemon, LAST_SOCKETS};
+use crate::books::{Explanation, TaskStats};
+use crate::control::{Call, Request};
+use crate::daemon::watched_file::WatchedFile;
+use crate::kernel::host;
+use crate::policy::Name;
+use crate::quota::{Deed, Instruction, Now, Signature, Target};
+use crate::telemetry::Scrape;
+
+impl Daemon {
+    pub(super) fn answer(&mut self, call: Call) {
+        let answer = self.handle(&call.request, host::now());
+        self.server.answer(call, answer);
+    }
+
+    pub(super) fn export(&mut self, scrape: Scrape, now: Now) {
+        let engine = &self.engine;
+        let look = || engine.pulse(now).and_then(|pulse| Ok((engine.vitals(&pulse)?, pulse)));
+        let (chronicle, journal) = (&engine.lookout.chronicle, &engine.metering.outlets.journal);
+        if let Err(error) = self.exporter.answer(scrape, look, chronicle, journal, now.boot) {
+            warn!("cannot serve the metrics: {error:#}");
+        }
+    }
+
+    fn handle(&mut self, request: &Request, now: Now) -> Result<Value> {
+        Ok(match request {
+            Request::Status => {
+                self.rescan(now);
+                let mut status =
+                    self.engine.status(self.file.as_ref().map(WatchedFile::path), now)?;
+                status.warnings.extend(self.correspondents.trouble());
+                status.warnings.extend(self.exporter.trouble());
+                to_value(status)?
+            }
+            Request::Stats { agent } => {
+                to_value(self.engine.accounts.whole_books().stats(agent.as_ref(), now)?)?
+            }
+            Request::Outlook { agent } => {
+                self.engine.look_afresh(now);
+                to_value(self.engine.outlook(agent.as_ref(), now)?)?
+            }
+            &Request::Pause { ref agent, paused, isolate, ref signature } => {
+                self.engine.accounts.whole_books().known_agent(agent)?;
+                let (target, host) = (Target::Agent(agent.clone()), self.engine.host.clone());
+                let deed =
+                    if paused { Deed::Pause { target, isolate } } else { Deed::Resume { target } };
+                // An older command does not sign, and only root can run it.
+                let by = Name::new("root").map_err(anyhow::Error::msg)?;
+                let signature = signature.clone().unwrap_or(Signature { by, host, reason: None });
+                self.engine.give(Instruction { deed, lasts: None, signature }, now)?;
+                to_value(self.engine.accounts.whole_books().stats(Some(agent), now)?)?
+            }
+            Request::Order(instruction) => to_value(self.engine.give(instruction.clone(), now)?)?,
+            Request::Pulse => to_value(self.engine.pulse_with_tasks(now)?)?,
+            Request::Explain { agent } => to_value(self.explain(agent, now)?)?,
+            Request::Flush => {
+                self.engine.flush(now);
+                Value::Null
+            }
+            Request::Enter(run) => {
+                let warnings = self.engine.enter(run.clone(), now)?;
+                self.resolve_what_is_new(now);
+                self.engine.liaise(now);
+                to_value(warnings)?
+            }
+            Request::Parked(errand) => self.engine.metering.outlets.lot.run(errand, now.wall)?,
+            Request::Detach | Request::HandOver | Request::Events => {
+                bail!("only the event loop can answer that")
+            }
+            Request::Sweep => {
+                // A run may end within one tick, and its refusals belong in the log all the same.
+                self.engine.observe(now);
+                self.rescan(now);
+                self.leave_at = self.leave_at.map(|_| now.boot + LAST_SOCKETS);
+                Value::Null
+            }
+        })
+    }
+
+    fn explain(&mut self, name: &Name, now: Now) -> Result<Explanation> {
+        let engine = &mut self.engine;
+        engine.accounts.whole_books().known_agent(name)?;
+        let agent = engine.agents.get(name).with_context(|| {
+            format!("agent {name} is not running on this host now; `enforcer stats` has its totals")
+        })?;
+        let explanation = engine.accounts.explain(&engine.source.policy, name, agent, now)?;
+        let report =
+            engine.metering.proxy.as_ref().and_then(|it| it.report_on_tasks(now.boot).remove(name));
+        Ok(Explanation { tasks: report.map(|it| TaskStats::of(it, now)), ..explanation })
+    }
+}

@@ -1,0 +1,98 @@
+//! The connection to the store. It is made when it is needed, and again after any failure.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, anyhow, ensure};
+use parking_lot::Mutex;
+use redis::aio::MultiplexedConnection;
+use redis::{AsyncConnectionConfig, IntoConnectionInfo as _, RedisResult, TlsCertificates};
+
+use super::wire::Keys;
+use super::{Answer, Message};
+use crate::policy::StoreRule;
+
+const EXCHANGE: Duration = Duration::from_secs(2);
+/// For all that no lease waits for.
+pub(super) const AT_LEISURE: Duration = Duration::from_secs(10);
+
+#[derive(Clone)]
+pub(crate) struct Client {
+    rule: StoreRule,
+    /// What the rule's files are relative to.
+    folder: PathBuf,
+    pub(super) keys: Keys,
+    connection: Arc<Mutex<Option<MultiplexedConnection>>>,
+}
+
+impl Client {
+    /// Fails if a file that the rule names cannot be used.
+    pub(crate) fn new(rule: &StoreRule, folder: &Path) -> Result<Self> {
+        let (rule, keys) = (rule.clone(), Keys::under(&rule.prefix));
+        let client = Self { rule, folder: folder.into(), keys, connection: Arc::default() };
+        client.dialler().map(|_| client)
+    }
+
+    pub(crate) fn rule(&self) -> &StoreRule {
+        &self.rule
+    }
+
+    pub(crate) async fn exchange(&self, message: &Message) -> Result<Answer> {
+        let invocation = message.invocation(&self.keys)?;
+        let raw =
+            self.within(EXCHANGE, |mut to| async move { invocation.invoke_async(&mut to).await });
+        message.read_answer(raw.await?)
+    }
+
+    pub(super) async fn within<T, Work: Future<Output = RedisResult<T>>>(
+        &self,
+        patience: Duration,
+        work: impl FnOnce(MultiplexedConnection) -> Work,
+    ) -> Result<T> {
+        let attempt = async { Ok(work(self.connect().await?).await?) };
+        let outcome: Result<T> = tokio::time::timeout(patience, attempt)
+            .await
+            .unwrap_or_else(|_| Err(anyhow!("no answer within {} s", patience.as_secs())));
+        outcome.map_err(|error| {
+            self.connection.lock().take();
+            anyhow!("cannot use the store at {}: {}", self.rule.url, crate::text::cause(&error))
+        })
+    }
+
+    async fn connect(&self) -> Result<MultiplexedConnection> {
+        if let Some(connection) = self.connection.lock().clone() {
+            return Ok(connection);
+        }
+        let config =
+            AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+        let connection =
+            self.dialler()?.get_multiplexed_async_connection_with_config(&config).await?;
+        Ok(self.connection.lock().insert(connection).clone())
+    }
+
+    /// Reads the files afresh, so that a password or a CA can be rotated.
+    fn dialler(&self) -> Result<redis::Client> {
+        let read = |key: &str, path: &PathBuf| {
+            let path = self.folder.join(path);
+            let text =
+                std::fs::read_to_string(&path).map_err(anyhow::Error::from).and_then(|text| {
+                    let text = text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
+                    ensure!(!text.is_empty(), "it is empty");
+                    Ok(text.to_owned())
+                });
+            text.with_context(|| format!("store.{key} {}", path.display()))
+        };
+        let mut address = self.rule.url.as_str().into_connection_info().context("store.url")?;
+        if let Some(path) = &self.rule.password_file {
+            let settings =
+                address.redis_settings().clone().set_password(read("password-file", path)?);
+            address = address.set_redis_settings(settings);
+        }
+        let Some(path) = &self.rule.ca_file else { return Ok(redis::Client::open(address)?) };
+        let pem = read("ca-file", path)?;
+        ensure!(pem.contains("BEGIN CERTIFICATE"), "store.ca-file holds no PEM certificate");
+        let roots = TlsCertificates { client_tls: None, root_cert: Some(pem.into()) };
+        redis::Client::build_with_tls(address, roots).context("store.ca-file")
+    }
+}

@@ -1,0 +1,171 @@
+//! What hosts leave in the store for `--fleet`, and the claim that lets one host send an alert.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result};
+use jiff::civil::Date;
+use redis::{FromRedisValue, Pipeline, pipe};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::Client;
+use super::client::AT_LEISURE;
+use crate::ledger::{Depth, Detail};
+use crate::policy::{Name, Retention};
+
+const DAY: u64 = 24 * 3600;
+/// In milliseconds. A host speaks twice a second.
+const SILENT: u64 = 3000;
+/// Rows for single tasks are many, so the store keeps them for less than a ledger does.
+const TASK_DAYS: u16 = 7;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum View {
+    Pulse,
+    Stats,
+}
+
+/// A host that the store has heard of within 35 days.
+pub(crate) struct Peer<T> {
+    pub(crate) node: Name,
+    pub(crate) is_alive: bool,
+    /// What it last left, and whether that was after the question.
+    pub(crate) view: Option<(T, bool)>,
+}
+
+impl View {
+    fn word(self) -> &'static str {
+        match self {
+            Self::Pulse => "pulse",
+            Self::Stats => "stats",
+        }
+    }
+}
+
+impl Client {
+    /// `at` is in milliseconds, by the store's clock.
+    pub(crate) fn publish<T: Serialize>(
+        &self,
+        host: &str,
+        view: View,
+        at: i64,
+        content: &T,
+    ) -> impl Future<Output = Result<()>> + use<T> {
+        let (client, key) = (self.clone(), self.keys.of(format_args!("{}:{host}", view.word())));
+        let text = serde_json::to_string(&(at, content));
+        let lifetime = if view == View::Stats { 35 * DAY } else { 60 };
+        async move { client.run(pipe().set_ex(key, text?, lifetime).ignore()).await }
+    }
+
+    /// Has the hosts leave a view, and returns the time.
+    pub(crate) async fn ask_for(&self, view: View) -> Result<u64> {
+        let (now, field) =
+            (self.now().await?, if view == View::Stats { "asked_at" } else { "watched_at" });
+        self.run(pipe().hset(self.keys.of("meta"), field, now).ignore()).await.map(|()| now)
+    }
+
+    pub(crate) async fn peers<T: DeserializeOwned>(
+        &self,
+        view: View,
+        asked_at: u64,
+    ) -> Result<Vec<Peer<T>>> {
+        let (now, mut listing) = (self.now().await?, pipe());
+        listing.zrange_withscores(self.keys.of("hosts"), 0, -1).hgetall(self.keys.of("rounds"));
+        let (hosts, rounds): (Vec<(String, f64)>, HashMap<String, String>) =
+            self.run(&listing).await?;
+        let mut reading = pipe();
+        for (id, _) in &hosts {
+            reading.get(self.keys.of(format_args!("{}:{id}", view.word())));
+        }
+        let views: Vec<Option<String>> =
+            if hosts.is_empty() { Vec::new() } else { self.run(&reading).await? };
+        let peers = hosts.iter().zip(views).filter_map(|((id, heard_at), text)| {
+            let view = text.and_then(|text| serde_json::from_str::<(u64, T)>(&text).ok());
+            Some(Peer {
+                node: Name::tamed(rounds.get(id)?.split_once(' ')?.1)?,
+                is_alive: now.saturating_sub(*heard_at as u64) < SILENT,
+                view: view.map(|(at, content)| (content, at >= asked_at)),
+            })
+        });
+        Ok(peers.collect())
+    }
+
+    /// Rows replace what the host has sent of them before, so none is counted twice.
+    pub(crate) async fn report(
+        self,
+        host: String,
+        rows: Vec<(i64, Detail)>,
+        retention: Retention,
+    ) -> Result<()> {
+        let (mut writing, mut keys) = (pipe(), HashMap::new());
+        for (revision, row) in &rows {
+            let is_a_task = row.key.depth == Depth::Task;
+            let key = self.rows_of(row.key.day, is_a_task);
+            let field = serde_json::to_string(&(&host, &row.key))?;
+            writing.atomic().hset(&key, field, serde_json::to_string(&row.figures)?).ignore();
+            keys.insert(
+                key,
+                (row.key.day, retention.0.min(if is_a_task { TASK_DAYS } else { u16::MAX })),
+            );
+            writing.hset(self.keys.of("reported"), &host, revision).ignore();
+        }
+        for (key, (day, days)) in keys {
+            let midnight = jiff::tz::TimeZone::UTC.to_timestamp(day.into())?.as_second();
+            writing.expire_at(key, midnight + (i64::from(days) + 2) * DAY.cast_signed()).ignore();
+        }
+        self.run(&writing).await
+    }
+
+    /// Every host's rows of one day. They are read in pieces, so no lease waits behind them.
+    pub(crate) async fn details(&self, day: Date) -> Result<Vec<Detail>> {
+        let mut rows = HashMap::new();
+        for is_a_task in [false, true] {
+            let mut cursor = 0;
+            loop {
+                let mut scan = pipe();
+                scan.cmd("HSCAN")
+                    .arg(self.rows_of(day, is_a_task))
+                    .arg(cursor)
+                    .arg("COUNT")
+                    .arg(1000);
+                let [(next, piece)]: [(u64, Vec<(String, String)>); 1] = self.run(&scan).await?;
+                rows.extend(piece);
+                cursor = next;
+                if cursor == 0 {
+                    break;
+                }
+            }
+        }
+        let read = |(field, value): (String, String)| {
+            let (_, key): (String, _) = serde_json::from_str(&field)?;
+            serde_json::from_str(&value).map(|figures| Detail { key, figures })
+        };
+        rows.into_iter()
+            .map(read)
+            .collect::<Result<_, _>>()
+            .context("a row in the store is malformed")
+    }
+
+    /// Returns false if another host has claimed the same alert within `lasts`.
+    pub(crate) async fn claim(&self, alert: &str, lasts: Duration) -> Result<bool> {
+        let mut claim = pipe();
+        let key = self.keys.of(format_args!("alert:{alert}"));
+        claim.cmd("SET").arg(key).arg(1).arg("NX").arg("EX").arg(lasts.as_secs().max(1));
+        self.run(&claim).await.map(|(set,): (Option<String>,)| set.is_some())
+    }
+
+    /// In milliseconds.
+    pub(crate) async fn now(&self) -> Result<u64> {
+        let [[seconds, micros]]: [[u64; 2]; 1] = self.run(pipe().cmd("TIME")).await?;
+        Ok(seconds * 1000 + micros / 1000)
+    }
+
+    fn rows_of(&self, day: Date, are_tasks: bool) -> String {
+        self.keys.of(format_args!("{}:{day}", if are_tasks { "tasks" } else { "spend" }))
+    }
+
+    async fn run<T: FromRedisValue>(&self, commands: &Pipeline) -> Result<T> {
+        self.within(AT_LEISURE, |mut to| async move { commands.query_async(&mut to).await }).await
+    }
+}

@@ -1,0 +1,231 @@
+//! Spend by day, user, model and task, for `report`.
+
+use std::ops::{AddAssign, RangeInclusive};
+
+use anyhow::Result;
+use enforcer_common::account::Counter;
+use jiff::civil::Date;
+use jiff::tz::TimeZone;
+use rusqlite::{Connection, Row, params};
+use serde::{Deserialize, Serialize};
+
+use super::{Entry, Ledger, Spend};
+use crate::policy::{Kind, Name};
+use crate::quota::{Bill, Usage};
+
+const COLUMNS: &str = "day, depth, agent, team, user, model, cause, task, requests, refusals, trips, \
+    tokens, estimated_tokens, nanodollars, estimated_nanodollars, peak_requests, peak_tokens, revision";
+
+/// Each row is a part of one at the depth before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Depth {
+    Agent,
+    Call,
+    Task,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) struct DetailKey {
+    pub(crate) day: Date,
+    pub(crate) depth: Depth,
+    pub(crate) agent: Name,
+    pub(crate) team: Option<Name>,
+    pub(crate) user: Option<Name>,
+    pub(crate) model: Option<Name>,
+    /// What refused the calls, or which breaker tripped.
+    pub(crate) cause: Option<Name>,
+    pub(crate) task: Option<Name>,
+}
+
+/// Signed, because an estimate can be corrected downwards. Money is in billionths of a dollar.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Figures {
+    pub(crate) requests: i64,
+    pub(crate) refusals: i64,
+    pub(crate) trips: i64,
+    /// These and the dollars are exact. The estimates are no part of them.
+    pub(crate) tokens: i64,
+    pub(crate) estimated_tokens: i64,
+    pub(crate) usd: i64,
+    pub(crate) estimated_usd: i64,
+    pub(crate) peak_requests: i64,
+    pub(crate) peak_tokens: i64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Detail {
+    pub(crate) key: DetailKey,
+    pub(crate) figures: Figures,
+}
+
+impl Ledger {
+    pub(crate) fn add_details(&self, rows: impl IntoIterator<Item = Detail>) -> Result<()> {
+        self.write(|db| rows.into_iter().try_for_each(|row| add(db, &row)))
+    }
+
+    pub(crate) fn details(&self, days: RangeInclusive<Date>) -> Result<Vec<Detail>> {
+        let query = format!("SELECT {COLUMNS} FROM details WHERE day BETWEEN ? AND ?");
+        self.rows(&query, [days.start(), days.end()].map(Date::to_string), read)
+    }
+
+    /// The next rows that have changed since `revision`, each with its own.
+    pub(crate) fn details_after(&self, revision: i64, most: u32) -> Result<Vec<(i64, Detail)>> {
+        let query =
+            format!("SELECT {COLUMNS} FROM details WHERE revision > ? ORDER BY revision LIMIT ?");
+        self.rows(&query, params![revision, most], |row| Ok((row.get(17)?, read(row)?)))
+    }
+}
+
+pub(super) fn add(db: &Connection, Detail { key, figures }: &Detail) -> Result<()> {
+    let mut upsert = db.prepare_cached(
+        "INSERT INTO details VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, \
+           (SELECT coalesce(max(revision), 0) + 1 FROM details)) \
+         ON CONFLICT DO UPDATE SET requests = requests + excluded.requests, \
+           refusals = refusals + excluded.refusals, trips = trips + excluded.trips, \
+           tokens = tokens + excluded.tokens, \
+           estimated_tokens = estimated_tokens + excluded.estimated_tokens, \
+           nanodollars = nanodollars + excluded.nanodollars, \
+           estimated_nanodollars = estimated_nanodollars + excluded.estimated_nanodollars, \
+           peak_requests = max(peak_requests, excluded.peak_requests), \
+           peak_tokens = max(peak_tokens, excluded.peak_tokens), revision = excluded.revision",
+    )?;
+    let [team, user, model, cause, task] =
+        [&key.team, &key.user, &key.model, &key.cause, &key.task]
+            .map(|name| name.as_ref().map_or("", Name::as_str));
+    upsert.execute(params![
+        key.day.to_string(),
+        key.depth as u8,
+        key.agent.as_str(),
+        team,
+        user,
+        model,
+        cause,
+        task,
+        figures.requests,
+        figures.refusals,
+        figures.trips,
+        figures.tokens,
+        figures.estimated_tokens,
+        figures.usd,
+        figures.estimated_usd,
+        figures.peak_requests,
+        figures.peak_tokens,
+    ])?;
+    Ok(())
+}
+
+fn read(row: &Row) -> Result<Detail> {
+    let text = |at| anyhow::Ok(row.get_ref(at)?.as_str()?);
+    let name = |at| text(at).map(|text| if text.is_empty() { None } else { Name::new(text).ok() });
+    let key = DetailKey {
+        day: text(0)?.parse()?,
+        depth: *[Depth::Agent, Depth::Call]
+            .get(row.get::<_, u8>(1)? as usize)
+            .unwrap_or(&Depth::Task),
+        agent: Name::new(text(2)?).map_err(anyhow::Error::msg)?,
+        team: name(3)?,
+        user: name(4)?,
+        model: name(5)?,
+        cause: name(6)?,
+        task: name(7)?,
+    };
+    let figures = Figures {
+        requests: row.get(8)?,
+        refusals: row.get(9)?,
+        trips: row.get(10)?,
+        tokens: row.get(11)?,
+        estimated_tokens: row.get(12)?,
+        usd: row.get(13)?,
+        estimated_usd: row.get(14)?,
+        peak_requests: row.get(15)?,
+        peak_tokens: row.get(16)?,
+    };
+    Ok(Detail { key, figures })
+}
+
+impl Entry {
+    /// What it adds to its agent's day, if it is an agent's.
+    pub(crate) fn detail(&self, zone: &TimeZone) -> Option<Detail> {
+        let Spend { scope, team, usage } = &self.spend;
+        (scope.kind == Kind::Agent).then(|| Detail {
+            key: DetailKey::of_agent(
+                zone.to_datetime(self.at).date(),
+                scope.name.clone(),
+                team.clone(),
+            ),
+            figures: Figures::of(*usage),
+        })
+    }
+}
+
+impl DetailKey {
+    pub(crate) fn of_agent(day: Date, agent: Name, team: Option<Name>) -> Self {
+        let depth = Depth::Agent;
+        Self { day, depth, agent, team, user: None, model: None, cause: None, task: None }
+    }
+
+    /// The row that this one is a part of.
+    pub(crate) fn parent(&self) -> Option<Self> {
+        match self.depth {
+            Depth::Agent => None,
+            Depth::Call => Some(Self::of_agent(self.day, self.agent.clone(), self.team.clone())),
+            Depth::Task => Some(Self { depth: Depth::Call, task: None, ..self.clone() }),
+        }
+    }
+}
+
+impl Figures {
+    pub(crate) fn of(usage: Usage) -> Self {
+        Self {
+            requests: usage[Counter::RequestsAdmitted],
+            refusals: usage.refusals().cast_signed(),
+            tokens: usage[Counter::ExactTokensIn] + usage[Counter::ExactTokensOut],
+            estimated_tokens: usage[Counter::TokensIn] + usage[Counter::TokensOut],
+            usd: usage[Counter::ExactUsd],
+            estimated_usd: usage[Counter::Usd],
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn of_call(bill: &Bill) -> Self {
+        let amount = bill.amount();
+        let apart = |amount: u64, is_estimated| {
+            if is_estimated { (0, amount.cast_signed()) } else { (amount.cast_signed(), 0) }
+        };
+        let (tokens, estimated_tokens) =
+            apart(amount.input + amount.output, bill.tokens_are_estimated);
+        let (usd, estimated_usd) = apart(amount.usd, bill.usd_is_estimated);
+        Self { requests: 1, tokens, estimated_tokens, usd, estimated_usd, ..Self::default() }
+    }
+
+    pub(crate) fn all_tokens(&self) -> i64 {
+        self.tokens + self.estimated_tokens
+    }
+
+    pub(crate) fn all_usd(&self) -> i64 {
+        self.usd + self.estimated_usd
+    }
+
+    /// Applies `how` to each sum, and keeps the higher of each peak.
+    pub(crate) fn combine(self, other: Self, how: fn(i64, i64) -> i64) -> Self {
+        Self {
+            requests: how(self.requests, other.requests),
+            refusals: how(self.refusals, other.refusals),
+            trips: how(self.trips, other.trips),
+            tokens: how(self.tokens, other.tokens),
+            estimated_tokens: how(self.estimated_tokens, other.estimated_tokens),
+            usd: how(self.usd, other.usd),
+            estimated_usd: how(self.estimated_usd, other.estimated_usd),
+            peak_requests: self.peak_requests.max(other.peak_requests),
+            peak_tokens: self.peak_tokens.max(other.peak_tokens),
+        }
+    }
+}
+
+impl AddAssign for Figures {
+    fn add_assign(&mut self, other: Self) {
+        *self = self.combine(other, i64::saturating_add);
+    }
+}

@@ -1,0 +1,34 @@
+//! What the store last said of each budget.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+
+use super::Ledger;
+use crate::quota::{Grant, Pool};
+
+impl Ledger {
+    pub(crate) fn grants(&self) -> Result<HashMap<Pool, Grant>> {
+        self.rows("SELECT pool, body FROM leases", [], |row| {
+            Ok((Pool(row.get(0)?), serde_json::from_str(row.get_ref(1)?.as_str()?)?))
+        })
+    }
+
+    pub(crate) fn keep_grants(&self, grants: &HashMap<Pool, Grant>) -> Result<()> {
+        self.write(|db| {
+            let mut replace = db.prepare_cached("REPLACE INTO leases VALUES (?, ?)")?;
+            for (Pool(pool), grant) in grants {
+                replace.execute([pool, &serde_json::to_string(grant)?])?;
+            }
+            Ok(())
+        })
+    }
+
+    pub(super) fn forget_grants(&self, is_over: impl Fn(&Pool) -> bool) -> Result<()> {
+        let over = Vec::from_iter(self.grants()?.into_keys().filter(is_over));
+        self.write(|db| {
+            let mut delete = db.prepare_cached("DELETE FROM leases WHERE pool = ?")?;
+            over.iter().try_for_each(|Pool(pool)| Ok(delete.execute([pool]).map(drop)?))
+        })
+    }
+}

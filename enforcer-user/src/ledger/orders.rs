@@ -1,0 +1,34 @@
+//! Orders, which are also the record of who did what.
+
+use anyhow::Result;
+use jiff::Timestamp;
+use rusqlite::{Row, params};
+
+use super::Ledger;
+use crate::quota::{Order, Orders};
+
+impl Ledger {
+    pub(crate) fn add_order(&self, order: &Order) -> Result<()> {
+        let (topic, rank) = (order.deed.topic(), order.rank().cast_signed());
+        let (kept_until, body) =
+            (order.kept_until().as_millisecond(), serde_json::to_string(order)?);
+        let insert = "REPLACE INTO orders VALUES (?, ?, ?, ?)";
+        self.write(|db| Ok(db.execute(insert, params![topic, rank, kept_until, body]).map(drop)?))
+    }
+
+    /// The latest on each topic.
+    pub(crate) fn orders(&self, now: Timestamp) -> Result<Orders> {
+        let query = "SELECT body FROM (SELECT body, kept_until, max(rank) FROM orders GROUP BY topic) \
+                     WHERE kept_until > ?";
+        self.rows(query, [now.as_millisecond()], read)
+    }
+
+    /// All of them, the oldest first.
+    pub(crate) fn history(&self) -> Result<Vec<Order>> {
+        self.rows("SELECT body FROM orders ORDER BY rank", [], read)
+    }
+}
+
+fn read(row: &Row) -> Result<Order> {
+    Ok(serde_json::from_str(row.get_ref(0)?.as_str()?)?)
+}

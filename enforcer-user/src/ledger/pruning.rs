@@ -1,0 +1,47 @@
+//! Deletes history that is older than the policy's `retention`. Totals and budgets lose nothing.
+
+use anyhow::Result;
+use jiff::civil::Date;
+use jiff::{Timestamp, ToSpan as _};
+
+use super::{COLUMNS, Ledger};
+use crate::policy::Retention;
+
+/// A month's budget is worked out from its days, in any time zone.
+const NEEDED: u16 = 33;
+/// Rows for single tasks are many.
+const TASK_DAYS: u16 = 35;
+
+impl Ledger {
+    /// `today` is the date at `now`.
+    pub(crate) fn prune(&self, retention: Retention, today: Date, now: Timestamp) -> Result<()> {
+        let before = |days: u16| today.saturating_sub(i64::from(days).days()).to_string();
+        let sums = COLUMNS.map(|column| format!("sum({column})")).join(", ");
+        let additions = COLUMNS.map(|c| format!("{c} = {c} + excluded.{c}")).join(", ");
+        // An account's old days become one row with no date. Users and keys come and go without end.
+        let collapse = format!(
+            "INSERT INTO usage SELECT kind, name, '', team, 0, {sums} FROM usage \
+             WHERE day != '' AND day < ?1 AND kind NOT IN ('user', 'account', 'account-model') \
+             GROUP BY kind, name, team ON CONFLICT DO UPDATE SET {additions}"
+        );
+        let (old, oldest) = (before(retention.0), before(retention.0.max(NEEDED)));
+        let long_ago = now.as_millisecond() - i64::from(retention.0) * 24 * 3_600_000;
+        self.write(|db| {
+            db.execute(&collapse, [&oldest])?;
+            db.execute("DELETE FROM usage WHERE day != '' AND day < ?", [&oldest])?;
+            // The latest row stays, since revisions count on from it.
+            db.execute(
+                "DELETE FROM details WHERE (day < ?1 OR (day < ?2 AND depth = 2)) \
+                 AND revision < (SELECT max(revision) FROM details)",
+                [old, before(TASK_DAYS)],
+            )?;
+            db.execute(
+                "DELETE FROM orders WHERE rank / 2 < ?1 AND (kept_until < ?2 \
+                 OR rank < (SELECT max(rank) FROM orders AS later WHERE later.topic = orders.topic))",
+                [long_ago, now.as_millisecond()],
+            )?;
+            Ok(())
+        })?;
+        self.forget_grants(|pool| !pool.is_current(&before(1)))
+    }
+}

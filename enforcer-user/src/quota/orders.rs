@@ -1,0 +1,249 @@
+//! What operators have ordered. Of two orders about one thing the later counts, on every host.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::time::Duration;
+
+use enforcer_common::account::Pause;
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use crate::policy::{Name, Raisable, Scope, show_amount};
+
+/// An order that has been lifted is kept this long, so that a host or a copy of the store from before
+/// does not bring it back.
+const KEPT: SignedDuration = SignedDuration::from_hours(35 * 24);
+const RESET_KEPT: SignedDuration = SignedDuration::from_mins(1);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Target {
+    Agent(Name),
+    Team(Name),
+    Task(Name),
+    Provider(Name),
+    All,
+    /// The agents that are not `essential`.
+    Emergency,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "action", rename_all = "kebab-case")]
+pub(crate) enum Deed {
+    Pause {
+        target: Target,
+        #[serde(default)]
+        isolate: bool,
+    },
+    Resume {
+        target: Target,
+    },
+    /// `amount` is added, and money is in billionths of a dollar.
+    Grant {
+        scope: Scope,
+        limit: Raisable,
+        amount: u64,
+    },
+    Revoke {
+        scope: Scope,
+        limit: Raisable,
+    },
+    ResetBreakers {
+        target: Target,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Signature {
+    pub(crate) by: Name,
+    pub(crate) host: Name,
+    pub(crate) reason: Option<Name>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Order {
+    pub(crate) at: Timestamp,
+    #[serde(flatten)]
+    pub(crate) deed: Deed,
+    pub(crate) until: Option<Timestamp>,
+    #[serde(flatten)]
+    pub(crate) signature: Signature,
+}
+
+/// What an operator asks for.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Instruction {
+    pub(crate) deed: Deed,
+    pub(crate) lasts: Option<Duration>,
+    pub(crate) signature: Signature,
+}
+
+pub(crate) type Raises = BTreeMap<Scope, BTreeMap<Raisable, u64>>;
+
+/// The latest on each topic.
+#[derive(Default)]
+pub(crate) struct Orders(BTreeMap<String, Order>);
+
+impl Orders {
+    pub(crate) const MOST: usize = 10_000;
+
+    /// A new order, which is later than any that it overrules whatever the clocks say.
+    pub(crate) fn draft(&self, instruction: Instruction, now: Timestamp) -> Order {
+        let Instruction { deed, lasts, signature } = instruction;
+        let after = self.0.get(&deed.topic()).map_or(0, |it| it.at.as_millisecond() + 1);
+        let at = Timestamp::from_millisecond(now.as_millisecond().max(after)).unwrap_or(now);
+        let until = lasts.map(|lasts| now.checked_add(lasts).unwrap_or(Timestamp::MAX));
+        Order { at, deed, until, signature }
+    }
+
+    /// False for one that is known, or overruled.
+    pub(crate) fn is_news(&self, order: &Order) -> bool {
+        self.0.get(&order.deed.topic()).is_none_or(|known| known.rank() < order.rank())
+    }
+
+    pub(crate) fn take(&mut self, order: &Order) {
+        if self.is_news(order) {
+            self.0.insert(order.deed.topic(), order.clone());
+        }
+    }
+
+    pub(crate) fn forget_old(&mut self, now: Timestamp) {
+        self.0.retain(|_, order| order.kept_until() > now);
+    }
+
+    pub(crate) fn all(&self) -> impl Iterator<Item = &Order> {
+        self.0.values()
+    }
+
+    pub(crate) fn in_force(&self, now: Timestamp) -> impl Iterator<Item = &Order> {
+        self.all().filter(move |order| {
+            matches!(order.deed, Deed::Pause { .. } | Deed::Grant { .. })
+                && order.until.is_none_or(|until| now < until)
+        })
+    }
+
+    /// The last pause or release of exactly this target.
+    pub(crate) fn last_on(&self, target: &Target) -> Option<&Order> {
+        self.0.get(&Deed::Resume { target: target.clone() }.topic())
+    }
+
+    pub(crate) fn own_pause(&self, agent: &Name) -> Option<Pause> {
+        Some(match self.last_on(&Target::Agent(agent.clone()))?.deed {
+            Deed::Pause { isolate, .. } => Pause::asked_for(true, isolate),
+            _ => Pause::Running,
+        })
+    }
+
+    pub(crate) fn paused(&self, now: Timestamp) -> BTreeSet<Target> {
+        let pauses = self.in_force(now).filter_map(|order| match &order.deed {
+            Deed::Pause { target, .. } => Some(target.clone()),
+            _ => None,
+        });
+        pauses.collect()
+    }
+
+    pub(crate) fn raises(&self, now: Timestamp) -> Raises {
+        let mut raises = Raises::new();
+        for order in self.in_force(now) {
+            if let Deed::Grant { scope, limit, amount } = &order.deed {
+                raises.entry(scope.clone()).or_default().insert(*limit, *amount);
+            }
+        }
+        raises
+    }
+}
+
+impl FromIterator<Order> for Orders {
+    fn from_iter<All: IntoIterator<Item = Order>>(all: All) -> Self {
+        Self(all.into_iter().map(|order| (order.deed.topic(), order)).collect())
+    }
+}
+
+impl Order {
+    pub(crate) fn kept_until(&self) -> Timestamp {
+        let kept = match self.deed {
+            Deed::Pause { .. } if self.until.is_none() => return Timestamp::MAX,
+            Deed::ResetBreakers { .. } => RESET_KEPT,
+            _ => KEPT,
+        };
+        self.at.checked_add(kept).unwrap_or(Timestamp::MAX)
+    }
+
+    /// Of two in one millisecond every host picks the same, and a pause before its release.
+    pub(crate) fn rank(&self) -> u64 {
+        let is_strict = matches!(self.deed, Deed::Pause { .. } | Deed::Revoke { .. });
+        self.at.as_millisecond().cast_unsigned() * 2 + u64::from(is_strict)
+    }
+}
+
+impl Deed {
+    pub(crate) fn topic(&self) -> String {
+        match self {
+            Self::Pause { target, .. } | Self::Resume { target } => {
+                format!("pause:{}", target.key())
+            }
+            Self::ResetBreakers { target } => format!("reset:{}", target.key()),
+            Self::Grant { scope, limit, .. } | Self::Revoke { scope, limit } => {
+                format!("grant:{limit}:{}:{}", scope.kind.as_str(), scope.name)
+            }
+        }
+    }
+}
+
+impl Target {
+    /// The pauses that would stop an agent besides its own, the widest first.
+    pub(crate) fn above(team: Option<&Name>, is_essential: bool) -> impl Iterator<Item = Self> {
+        let emergency = (!is_essential).then_some(Self::Emergency);
+        [Some(Self::All), emergency, team.cloned().map(Self::Team)].into_iter().flatten()
+    }
+
+    fn key(&self) -> String {
+        match self {
+            Self::Agent(name) => format!("agent:{name}"),
+            Self::Team(name) => format!("team:{name}"),
+            Self::Task(name) => format!("task:{name}"),
+            Self::Provider(name) => format!("provider:{name}"),
+            Self::All => "all".into(),
+            Self::Emergency => "emergency".into(),
+        }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::All => f.write_str("every agent"),
+            Self::Emergency => f.write_str("every agent that is not essential"),
+            named => f.write_str(&named.key().replacen(':', " ", 1)),
+        }
+    }
+}
+
+/// Such as `team red is paused`.
+impl fmt::Display for Deed {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Pause { target, isolate: false } => write!(f, "{target} is paused"),
+            Self::Pause { target, isolate: true } => write!(f, "{target} is paused and isolated"),
+            Self::Resume { target } => write!(f, "{target} is resumed"),
+            Self::Grant { scope, limit, amount } => {
+                write!(f, "{limit} of {scope} is raised by {}", show_amount(*amount, limit.meter()))
+            }
+            Self::Revoke { scope, limit } => {
+                write!(f, "the raise of {limit} of {scope} is revoked")
+            }
+            Self::ResetBreakers { target } => write!(f, "the breakers of {target} are reset"),
+        }
+    }
+}
+
+impl fmt::Display for Order {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Signature { by, host, reason } = &self.signature;
+        self.deed.fmt(f)?;
+        self.until.iter().try_for_each(|until| write!(f, " until {until:.0}"))?;
+        write!(f, " (by {by} on {host} at {:.0}", self.at)?;
+        reason.iter().try_for_each(|reason| write!(f, ": {reason}"))?;
+        f.write_str(")")
+    }
+}

@@ -1,0 +1,93 @@
+//! Events for orchestrators, as they happen. Nothing is kept for a listener who comes later.
+
+use jiff::Timestamp;
+use serde::Serialize;
+use tokio::sync::broadcast;
+
+use super::{Alert, Cause};
+use crate::policy::Name;
+use crate::quota::Order;
+
+/// How far a listener may fall behind.
+const BACKLOG: usize = 1024;
+
+#[derive(Clone, Debug, Serialize)]
+#[serde(tag = "event", rename_all = "kebab-case")]
+pub(crate) enum Event {
+    Parked {
+        agent: Name,
+        task_id: Option<Name>,
+        id: i64,
+    },
+    /// Nothing is known to be in the agent's way any more, and so many parked requests are ready.
+    QuotaAvailable {
+        agent: Name,
+        ready: u64,
+    },
+    Breaker {
+        agent: Name,
+        task_id: Option<Name>,
+        breaker: &'static str,
+        tripped: bool,
+        message: String,
+    },
+    /// So many calls within half a second.
+    Refused {
+        agent: Name,
+        task_id: Option<Name>,
+        #[serde(flatten)]
+        cause: Cause,
+        calls: i64,
+    },
+    Alert(Alert),
+    Order {
+        order: Order,
+        message: String,
+    },
+    /// The listener has fallen behind, and missed so many.
+    Lost {
+        events: u64,
+    },
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Stamped {
+    at: Timestamp,
+    #[serde(flatten)]
+    event: Event,
+}
+
+#[derive(Clone)]
+pub(crate) struct Herald(broadcast::Sender<Stamped>);
+
+pub(crate) struct Listener(broadcast::Receiver<Stamped>);
+
+impl Herald {
+    pub(crate) fn new() -> Self {
+        Self(broadcast::Sender::new(BACKLOG))
+    }
+
+    pub(crate) fn announce(&self, event: Event) {
+        let _ = self.0.send(Stamped { at: Timestamp::now(), event });
+    }
+
+    pub(crate) fn listeners(&self) -> usize {
+        self.0.receiver_count()
+    }
+
+    pub(crate) fn listen(&self) -> Listener {
+        Listener(self.0.subscribe())
+    }
+}
+
+impl Listener {
+    /// Can be cancelled without losing an event.
+    pub(crate) async fn next(&mut self) -> Option<Stamped> {
+        match self.0.recv().await {
+            Err(broadcast::error::RecvError::Lagged(events)) => {
+                Some(Stamped { at: Timestamp::now(), event: Event::Lost { events } })
+            }
+            received => received.ok(),
+        }
+    }
+}

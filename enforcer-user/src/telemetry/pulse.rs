@@ -1,0 +1,139 @@
+//! A host at one moment, as `top` and the metrics show it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use enforcer_common::{Fault, Nanos};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Chronicle, Severity};
+use crate::fleet::Health;
+use crate::ledger::Figures;
+use crate::policy::{Name, Scope};
+use crate::quota::Usage;
+use crate::text::{dollars, in_dollars};
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Pulse {
+    pub(crate) hosts: Vec<Name>,
+    pub(crate) agents: Vec<AgentPulse>,
+    pub(crate) budgets: Vec<Budget>,
+    /// The calls that wait, by priority.
+    pub(crate) queue: BTreeMap<String, u64>,
+    /// In words: the breakers that are open, the orders in force, and what `status` would complain of.
+    pub(crate) breakers: BTreeSet<String>,
+    pub(crate) orders: BTreeSet<String>,
+    pub(crate) problems: BTreeSet<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct AgentPulse {
+    pub(crate) name: Name,
+    pub(crate) team: Option<Name>,
+    pub(crate) is_metered: bool,
+    pub(crate) state: String,
+    pub(crate) blocked_by: Option<String>,
+    pub(crate) queued: u64,
+    /// Within [`Pulse::SPAN`].
+    pub(crate) lately: Figures,
+    pub(crate) today: Figures,
+    /// The kernel's counters.
+    #[serde(skip)]
+    pub(crate) counters: Usage,
+}
+
+/// A limit for a day or a month. Money is in billionths of a dollar.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Budget {
+    pub(crate) scope: Scope,
+    pub(crate) limit: String,
+    pub(crate) is_money: bool,
+    pub(crate) cap: u64,
+    /// On all hosts.
+    pub(crate) spent: u64,
+    pub(crate) is_estimated: bool,
+    pub(crate) renews_at: Option<Timestamp>,
+}
+
+/// How the daemon itself is.
+#[derive(Default)]
+pub(crate) struct Vitals {
+    pub(crate) is_enforcing: bool,
+    pub(crate) faults: Vec<(Fault, u64)>,
+    pub(crate) store: Option<Health>,
+    pub(crate) alerts: BTreeMap<Severity, u64>,
+    pub(crate) webhook_is_up: Option<bool>,
+}
+
+impl Pulse {
+    pub(crate) const SPAN: Nanos = Nanos::from_secs(10);
+
+    /// An agent that is held back on any host is shown as held back.
+    pub(crate) fn merge(pulses: impl IntoIterator<Item = Self>) -> Self {
+        let (mut sum, mut agents, mut budgets) =
+            (Self::default(), BTreeMap::new(), BTreeMap::new());
+        for pulse in pulses {
+            for mut agent in pulse.agents {
+                if let Some(other) = agents.remove(&agent.name) {
+                    agent.take_in(other);
+                }
+                agents.insert(agent.name.clone(), agent);
+            }
+            for budget in pulse.budgets {
+                let key = (budget.scope.clone(), budget.limit.clone());
+                let known: &mut Budget = budgets.entry(key).or_insert_with(|| budget.clone());
+                known.spent = known.spent.max(budget.spent);
+                known.is_estimated |= budget.is_estimated;
+            }
+            for (priority, calls) in pulse.queue {
+                *sum.queue.entry(priority).or_default() += calls;
+            }
+            let host = crate::text::list(&pulse.hosts);
+            sum.problems.extend(pulse.problems.iter().map(|problem| format!("{host}: {problem}")));
+            sum.hosts.extend(pulse.hosts);
+            sum.breakers.extend(pulse.breakers);
+            sum.orders.extend(pulse.orders);
+        }
+        Self {
+            agents: agents.into_values().collect(),
+            budgets: budgets.into_values().collect(),
+            ..sum
+        }
+    }
+}
+
+impl AgentPulse {
+    /// An amount of `lately`, for each second.
+    pub(crate) fn rate(amount: i64) -> f64 {
+        amount.max(0) as f64 * 1e9 / Pulse::SPAN.0 as f64
+    }
+
+    fn take_in(&mut self, other: Self) {
+        self.queued += other.queued;
+        self.lately += other.lately;
+        self.today += other.today;
+        if self.blocked_by.is_none() || other.state == "paused" {
+            (self.state, self.blocked_by) = (other.state, other.blocked_by);
+        }
+    }
+}
+
+impl Budget {
+    pub(crate) const WARNING: f64 = 0.8;
+
+    pub(crate) fn share(&self) -> f64 {
+        self.spent as f64 / self.cap.max(1) as f64
+    }
+
+    pub(crate) fn show(&self, amount: u64) -> String {
+        if self.is_money { dollars(in_dollars(amount)) } else { amount.to_string() }
+    }
+}
+
+impl Chronicle {
+    /// What the agent has used within [`Pulse::SPAN`], and today.
+    pub(crate) fn use_by(&self, agent: &Name, now: Nanos) -> [Figures; 2] {
+        let story = self.stories.get(agent);
+        story.map(|it| [it.trend.within(Pulse::SPAN, now), it.today]).unwrap_or_default()
+    }
+}

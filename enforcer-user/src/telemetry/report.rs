@@ -1,0 +1,294 @@
+//! Totals a ledger's rows up, and suggests limits from them. Fields of the JSON are never renamed.
+
+use std::collections::{BTreeMap, HashMap};
+
+use jiff::civil::Date;
+use serde::Serialize;
+
+use crate::ledger::{Depth, Detail, DetailKey, Figures};
+use crate::policy::Name;
+use crate::text::in_dollars;
+
+/// A suggestion leaves this much room above what has been seen.
+const ROOM: f64 = 1.5;
+/// Fewer tasks than this say little about the next.
+const ENOUGH_TASKS: usize = 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Dimension {
+    Day,
+    Agent,
+    Team,
+    User,
+    Task,
+    Model,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct Report {
+    pub(crate) spend: Vec<Spend>,
+    pub(crate) total: Sums,
+    pub(crate) tasks: Vec<TaskSizes>,
+    pub(crate) refusals: Vec<Setback>,
+    pub(crate) suggestions: Vec<Suggestion>,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct Spend {
+    /// `None` where it is not known, as a model is not in kernel mode.
+    #[serde(flatten)]
+    pub(crate) of: BTreeMap<Dimension, Option<String>>,
+    #[serde(flatten)]
+    pub(crate) sums: Sums,
+}
+
+/// The estimates are no part of the exact figures.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub(crate) struct Sums {
+    pub(crate) requests: u64,
+    pub(crate) refusals: u64,
+    pub(crate) trips: u64,
+    pub(crate) exact_tokens: u64,
+    pub(crate) estimated_tokens: u64,
+    pub(crate) exact_usd: f64,
+    pub(crate) estimated_usd: f64,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct TaskSizes {
+    pub(crate) agent: Name,
+    pub(crate) tasks: usize,
+    pub(crate) p50_tokens: i64,
+    pub(crate) p95_tokens: i64,
+    pub(crate) max_tokens: i64,
+    pub(crate) p95_usd: f64,
+    pub(crate) estimated: bool,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct Setback {
+    pub(crate) agent: Name,
+    /// `None` for refusals that no daemon saw, and for requests that were malformed.
+    pub(crate) cause: Option<Name>,
+    pub(crate) refusals: u64,
+    pub(crate) trips: u64,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct Suggestion {
+    pub(crate) agent: Name,
+    pub(crate) limit: &'static str,
+    pub(crate) suggested: f64,
+    /// What that is half as much again as, and what that is.
+    pub(crate) seen: f64,
+    pub(crate) basis: String,
+    pub(crate) estimated: bool,
+}
+
+/// Takes rows in any order, also those of several hosts.
+pub(crate) struct Reporter {
+    by: Vec<Dimension>,
+    spend: HashMap<Vec<Option<String>>, Figures>,
+    agents: HashMap<Name, History>,
+}
+
+#[derive(Default)]
+struct History {
+    days: BTreeMap<Date, Figures>,
+    tasks: HashMap<Name, Figures>,
+    causes: BTreeMap<Name, Figures>,
+}
+
+impl Reporter {
+    pub(crate) fn by(by: Vec<Dimension>) -> Self {
+        Self { by, spend: HashMap::new(), agents: HashMap::new() }
+    }
+
+    pub(crate) fn add(&mut self, Detail { key, figures }: Detail) {
+        let deepest = self.by.iter().map(|it| it.depth()).max().unwrap_or(Depth::Agent);
+        if key.depth <= deepest {
+            // What a row says more exactly is taken out of the one that it is a part of.
+            self.book(&key, figures, i64::saturating_add);
+            key.parent().iter().for_each(|parent| self.book(parent, figures, i64::saturating_sub));
+        }
+        let history = self.agents.entry(key.agent).or_default();
+        match (key.depth, key.cause, key.task) {
+            (Depth::Agent, ..) => {
+                // Hosts may have had their peaks at once.
+                let day = history.days.entry(key.day).or_default();
+                let peaks = (
+                    day.peak_requests + figures.peak_requests,
+                    day.peak_tokens + figures.peak_tokens,
+                );
+                *day += figures;
+                (day.peak_requests, day.peak_tokens) = peaks;
+            }
+            (Depth::Call, Some(cause), _) => *history.causes.entry(cause).or_default() += figures,
+            (Depth::Task, None, Some(task)) => *history.tasks.entry(task).or_default() += figures,
+            _ => {}
+        }
+    }
+
+    pub(crate) fn finish(self) -> Report {
+        let mut rows = Vec::from_iter(self.spend);
+        let day = self.by.iter().position(|&it| it == Dimension::Day);
+        rows.sort_by(|(a, of_a), (b, of_b)| {
+            let by_day = day.map_or(std::cmp::Ordering::Equal, |day| a[day].cmp(&b[day]));
+            by_day.then(of_b.all_usd().cmp(&of_a.all_usd())).then(a.cmp(b))
+        });
+        let spend = rows.into_iter().map(|(values, figures)| Spend {
+            of: self.by.iter().copied().zip(values).collect(),
+            sums: Sums::of(figures),
+        });
+        let spend = spend.filter(|row| row.sums != Sums::default()).collect();
+        let (mut total, mut tasks, mut refusals, mut suggestions) =
+            (Figures::default(), Vec::new(), Vec::new(), Vec::new());
+        for (agent, history) in BTreeMap::from_iter(self.agents) {
+            let sizes = history.task_sizes(&agent);
+            total += history.total();
+            refusals.extend(history.setbacks(&agent));
+            suggestions.extend(history.suggestions(&agent, sizes.as_ref()));
+            tasks.extend(sizes);
+        }
+        refusals.sort_by_key(|it| std::cmp::Reverse((it.refusals, it.trips)));
+        Report { spend, total: Sums::of(total), tasks, refusals, suggestions }
+    }
+
+    fn book(&mut self, key: &DetailKey, figures: Figures, how: fn(i64, i64) -> i64) {
+        let sum = self.spend.entry(self.by.iter().map(|it| it.of(key)).collect()).or_default();
+        *sum = sum.combine(figures, how);
+    }
+}
+
+impl History {
+    fn total(&self) -> Figures {
+        self.days
+            .values()
+            .fold(Figures::default(), |sum, &day| sum.combine(day, i64::saturating_add))
+    }
+
+    fn task_sizes(&self, agent: &Name) -> Option<TaskSizes> {
+        let tokens = sorted(self.tasks.values().map(Figures::all_tokens));
+        Some(TaskSizes {
+            agent: agent.clone(),
+            tasks: tokens.len(),
+            p50_tokens: percentile(&tokens, 50)?,
+            p95_tokens: percentile(&tokens, 95)?,
+            max_tokens: *tokens.last()?,
+            p95_usd: money(percentile(&sorted(self.tasks.values().map(Figures::all_usd)), 95)?),
+            estimated: self.tasks.values().any(is_estimated),
+        })
+    }
+
+    fn setbacks(&self, agent: &Name) -> impl Iterator<Item = Setback> {
+        let rest = self
+            .causes
+            .values()
+            .fold(self.total(), |sum, &it| sum.combine(it, i64::saturating_sub));
+        let all =
+            self.causes.iter().map(|(cause, &it)| (Some(cause.clone()), it)).chain([(None, rest)]);
+        all.filter_map(|(cause, figures)| {
+            let Sums { refusals, trips, .. } = Sums::of(figures);
+            (refusals + trips != 0).then(|| Setback {
+                agent: agent.clone(),
+                cause,
+                refusals,
+                trips,
+            })
+        })
+    }
+
+    fn suggestions(&self, agent: &Name, sizes: Option<&TaskSizes>) -> Vec<Suggestion> {
+        let (total, days) =
+            (self.total(), sorted(self.days.values().map(Figures::all_usd).filter(|&usd| usd > 0)));
+        let (of_days, a_minute) =
+            (crate::text::count(days.len() as u64, "day"), "the busiest minute");
+        let sizes = sizes.filter(|it| it.tasks >= ENOUGH_TASKS);
+        let of_tasks = sizes.map(|it| format!("P95 of {} tasks", it.tasks)).unwrap_or_default();
+        let seen = [
+            ("usd-per-day", percentile(&days, 95).map(money), format!("P95 of {of_days}")),
+            ("requests-per-minute", Some(total.peak_requests as f64), a_minute.into()),
+            ("tokens-per-minute", Some(total.peak_tokens as f64), a_minute.into()),
+            ("tokens-per-task", sizes.map(|it| it.p95_tokens as f64), of_tasks.clone()),
+            ("usd-per-task", sizes.map(|it| it.p95_usd), of_tasks),
+        ];
+        let suggest = |(limit, seen, basis): (&'static str, Option<f64>, String)| {
+            let (seen, finest) =
+                (seen.filter(|&it| it > 0.0)?, if limit.starts_with("usd") { -2 } else { 0 });
+            Some(Suggestion {
+                agent: agent.clone(),
+                limit,
+                suggested: round_up(seen * ROOM, finest),
+                seen,
+                basis,
+                estimated: is_estimated(&total) && !limit.starts_with("requests"),
+            })
+        };
+        seen.into_iter().filter_map(suggest).collect()
+    }
+}
+
+impl Dimension {
+    fn depth(self) -> Depth {
+        match self {
+            Self::Day | Self::Agent | Self::Team => Depth::Agent,
+            Self::User | Self::Model => Depth::Call,
+            Self::Task => Depth::Task,
+        }
+    }
+
+    fn of(self, key: &DetailKey) -> Option<String> {
+        let name = match self {
+            Self::Day => return Some(key.day.to_string()),
+            Self::Agent => return Some(key.agent.to_string()),
+            Self::Team => &key.team,
+            Self::User => &key.user,
+            Self::Task => &key.task,
+            Self::Model => &key.model,
+        };
+        name.as_ref().map(Name::to_string)
+    }
+}
+
+impl Sums {
+    /// A part can be ahead of its whole by a call that ended around midnight.
+    fn of(figures: Figures) -> Self {
+        let count = |amount: i64| amount.max(0).cast_unsigned();
+        Self {
+            requests: count(figures.requests),
+            refusals: count(figures.refusals),
+            trips: count(figures.trips),
+            exact_tokens: count(figures.tokens),
+            estimated_tokens: count(figures.estimated_tokens),
+            exact_usd: money(figures.usd),
+            estimated_usd: money(figures.estimated_usd),
+        }
+    }
+}
+
+fn is_estimated(figures: &Figures) -> bool {
+    figures.estimated_tokens > 0 || figures.estimated_usd > 0
+}
+
+fn money(nanodollars: i64) -> f64 {
+    in_dollars(nanodollars.max(0).cast_unsigned())
+}
+
+fn sorted(values: impl Iterator<Item = i64>) -> Vec<i64> {
+    let mut values = Vec::from_iter(values);
+    values.sort_unstable();
+    values
+}
+
+/// By nearest rank, so it is a value that has occurred.
+fn percentile(sorted: &[i64], percent: usize) -> Option<i64> {
+    sorted.get((sorted.len() * percent).div_ceil(100).checked_sub(1)?).copied()
+}
+
+/// To two digits, but to no smaller a unit than ten to the power of `finest`.
+fn round_up(value: f64, finest: i32) -> f64 {
+    let power = (value.log10().floor() as i32 - 1).max(finest);
+    let scale = 10_f64.powi(power.abs());
+    if power < 0 { (value * scale).ceil() / scale } else { (value / scale).ceil() * scale }
+}
