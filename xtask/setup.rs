@@ -130,7 +130,11 @@ pub(crate) fn valkey(sh: &Shell) -> Result<PathBuf> {
     let server = prefix.join("bin/valkey-server");
     if !server.exists() {
         ensure!(has(sh, "micromamba"), "the tests need micromamba, to fetch Valkey");
-        cmd!(sh, "micromamba create --yes --quiet --prefix {prefix} --channel conda-forge valkey-server").run()?;
+        cmd!(
+            sh,
+            "micromamba create --yes --quiet --prefix {prefix} --channel conda-forge valkey-server"
+        )
+        .run()?;
     }
     Ok(server)
 }

@@ -15,6 +15,7 @@ parser.add_argument("key")
 parser.add_argument("agent")
 parser.add_argument("--lanes", type=int, default=64, help="calls that can be under way at once")
 parser.add_argument("--model", default="gpt-4o")
+parser.add_argument("--max-tokens", type=int, default=20)
 parser.add_argument("--plain", action="store_true")
 args = parser.parse_args()
 
@@ -22,7 +23,7 @@ context = None if args.plain else ssl.create_default_context()
 idle = queue.LifoQueue()
 headers = {"authorization": f"Bearer {args.key}", "x-agent": args.agent}
 prompt = [{"role": "user", "content": "word" * 100}]
-body = json.dumps({"model": args.model, "messages": prompt, "max_tokens": 20})
+body = json.dumps({"model": args.model, "messages": prompt, "max_tokens": args.max_tokens})
 
 
 def connect():

@@ -9,8 +9,11 @@ pub mod fleet;
 pub mod footprint;
 pub mod guest;
 mod host;
+pub mod node;
 pub mod sandbox;
 pub mod standin;
+pub mod store;
+pub mod terminal;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};

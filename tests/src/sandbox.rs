@@ -193,7 +193,11 @@ impl Sandbox {
 
     /// Writes the policy file. `~/` stands for the sandbox's cgroup.
     pub fn write_policy(&self, policy: &str) -> Result<()> {
-        Ok(fs::write(self.path("policy.yaml"), policy.replace("~/", &format!("{}/", self.cgroup)))?)
+        Ok(fs::write(self.path("policy.yaml"), self.place(policy))?)
+    }
+
+    pub(crate) fn place(&self, policy: &str) -> String {
+        policy.replace("~/", &format!("{}/", self.cgroup))
     }
 
     /// Starts a daemon on the policy file, and waits until it is in force.

@@ -1,1 +1,301 @@
+//! Many hosts on a clock that the test moves: the real desk and lease code, and the real script in a
+//! real Valkey. Messages and answers are lost, hosts are cut off and die, and the store loses its data.
 
+use std::process::{Child, Command, Stdio};
+
+use enforcer_common::account::Account;
+use enforcer_common::limit::{Limit, Ring};
+use enforcer_common::{AccountId, LimitId, Nanos};
+use jiff::Timestamp;
+use nix::sched::{CloneFlags, unshare};
+
+use super::wire::{Keys, Raw};
+use super::{Member, Message};
+use crate::policy::{Policy, Scope};
+use crate::quota::{
+    Bill, Bound, Call, Desk, Hold, Host, Now, Outcome, Pool, Source, Store, configure_leased,
+};
+
+const START: Nanos = Nanos::from_secs(1000);
+const TICK: Nanos = Nanos::from_millis(100);
+const AGENT: AccountId = AccountId(1);
+const LIMIT: LimitId = LimitId(1);
+const CENT: u64 = 10_000_000;
+
+#[derive(Default)]
+struct Maps {
+    accounts: [Account; 3],
+    limit: Limit,
+    ring: Ring,
+}
+
+impl Store for Maps {
+    fn find_account(&self, id: AccountId) -> Option<&Account> {
+        self.accounts.get(id.0 as usize)
+    }
+
+    fn find_limit(&self, _: LimitId) -> Option<&Limit> {
+        Some(&self.limit)
+    }
+
+    fn find_ring(&self, _: LimitId) -> Option<&Ring> {
+        Some(&self.ring)
+    }
+}
+
+struct Node {
+    maps: Maps,
+    desk: Desk,
+    member: Member,
+    /// The chance of a new call in each tick.
+    appetite: f64,
+    under_way: Vec<(Nanos, Hold)>,
+    cut_off: std::ops::Range<Nanos>,
+    dies_at: Nanos,
+}
+
+struct Valkey {
+    server: Child,
+    connection: redis::Connection,
+    _folder: tempfile::TempDir,
+}
+
+impl Valkey {
+    fn start() -> Self {
+        unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS).unwrap();
+        let venv = std::env::var("ENFORCER_TEST_VENV").expect("run this through `cargo xtask`");
+        let folder = tempfile::tempdir().unwrap();
+        let server = Command::new(format!("{venv}/valkey/bin/valkey-server"))
+            .args(["--port", "0", "--unixsocket", "socket", "--save", ""])
+            .current_dir(&folder)
+            .stdout(Stdio::null())
+            .spawn()
+            .unwrap();
+        let client =
+            redis::Client::open(format!("unix://{}/socket", folder.path().display())).unwrap();
+        let connect = |_| {
+            std::thread::sleep(std::time::Duration::from_millis(10));
+            client.get_connection().ok()
+        };
+        Self { connection: (0..3000).find_map(connect).unwrap(), server, _folder: folder }
+    }
+
+    /// The calls of all commands, and the calls and microseconds of the script.
+    fn work(&mut self) -> [f64; 3] {
+        let text: String =
+            redis::cmd("INFO").arg("commandstats").query(&mut self.connection).unwrap();
+        let figure = |line: &str, key| {
+            line.split([':', ',']).find_map(|it| it.strip_prefix(key)?.parse::<f64>().ok())
+        };
+        let script = text.lines().find(|line| line.starts_with("cmdstat_evalsha")).unwrap();
+        let commands = text.lines().filter_map(|line| figure(line, "calls=")).sum();
+        [commands, figure(script, "calls=").unwrap(), figure(script, "usec=").unwrap()]
+    }
+}
+
+impl Drop for Valkey {
+    fn drop(&mut self) {
+        let _ = self.server.kill();
+        let _ = self.server.wait();
+    }
+}
+
+struct Fleet {
+    nodes: Vec<Node>,
+    store: Valkey,
+    random: fastrand::Rng,
+    now: Now,
+    /// When each call was admitted, and what all have cost.
+    admitted: Vec<Nanos>,
+    billed: u64,
+}
+
+impl Fleet {
+    /// The org has the one limit `limit`. Demand falls with a host's rank, and adds up to `calls` a second.
+    fn new(seed: u64, hosts: usize, limit: &str, calls: f64) -> Self {
+        let policy = format!(
+            "store: {{url: 'redis://store', host-timeout: 10s}}\norg: {{limits: {{{limit}}}}}"
+        );
+        let policy = Policy::parse(&policy).unwrap();
+        let (key, quota) = policy.org.iter().next().unwrap();
+        let (mut random, now) = (
+            fastrand::Rng::with_seed(seed),
+            Now { boot: START, wall: Timestamp::from_second(1_798_000_000).unwrap() },
+        );
+        let weights: f64 = (1..=hosts).map(|rank| 1.0 / rank as f64).sum();
+        let node = |rank| {
+            let maps = Maps::default();
+            maps.limit.label(quota.shape(key), key.meter, key.period);
+            configure_leased(&maps.limit, key, quota, now);
+            maps.accounts[1].applied[0].set(LIMIT.0);
+            maps.accounts[1].applied_end.set(1);
+            let mut member = Member::new(
+                None,
+                policy.store.clone().unwrap(),
+                format!("node-{rank}"),
+                random.fork(),
+            );
+            let pool = Pool::of(&Scope::org(), &maps.limit, jiff::civil::date(2026, 12, 23));
+            member.leases.cover([(pool, Source::Limit(LIMIT), true)], |_| true);
+            Node {
+                maps,
+                desk: Desk::new(random.fork()),
+                member,
+                appetite: calls / weights / rank as f64 / 10.0,
+                under_way: Vec::new(),
+                cut_off: Nanos::ZERO..Nanos::ZERO,
+                dies_at: Nanos::FOREVER,
+            }
+        };
+        let (nodes, mut store) = ((1..=hosts).map(node).collect(), Valkey::start());
+        redis::cmd("SCRIPT")
+            .arg("LOAD")
+            .arg(include_str!("exchange.lua"))
+            .exec(&mut store.connection)
+            .unwrap();
+        Self { nodes, store, random, now, admitted: Vec::new(), billed: 0 }
+    }
+
+    /// Within that time one host in a hundred dies, and two are cut off for ten seconds.
+    fn plan_failures(&mut self, seconds: u64) {
+        for node in &mut self.nodes {
+            let at = START + Nanos::from_millis(self.random.u64(..seconds * 1000));
+            match self.random.u8(..100) {
+                0 => node.dies_at = at,
+                1 | 2 => node.cut_off = at..at + Nanos::from_secs(10),
+                _ => {}
+            }
+        }
+    }
+
+    fn run(&mut self, seconds: u64) {
+        for _ in 0..seconds * 10 {
+            self.now = Now {
+                boot: self.now.boot + TICK,
+                wall: self.now.wall + std::time::Duration::from(TICK),
+            };
+            let mut messages =
+                Vec::from_iter((0..self.nodes.len()).filter_map(|at| Some((at, self.tick(at)?))));
+            self.random.shuffle(&mut messages);
+            self.exchange(messages);
+        }
+    }
+
+    fn tick(&mut self, at: usize) -> Option<Message> {
+        let (Node { maps, desk, member, under_way, appetite, dies_at, .. }, now) =
+            (&mut self.nodes[at], self.now.boot);
+        if now >= *dies_at {
+            return None;
+        }
+        for (_, hold) in under_way.extract_if(.., |(ends_at, _)| *ends_at <= now) {
+            let usd = hold.amount.usd * self.random.u64(20..=100) / 100;
+            self.billed += usd;
+            desk.settle(maps, hold, &Bill { usd, ..Bill::default() }, now);
+        }
+        let mut outcomes: Vec<Outcome> =
+            desk.advance(maps, now).into_iter().map(|it| it.1).collect();
+        for _ in 0..(*appetite + self.random.f64()) as usize {
+            let bound = Bound {
+                input_usd: self.random.u64(CENT / 2..3 * CENT),
+                choices: 1,
+                ..Bound::default()
+            };
+            let call = Call { agent: AGENT, provider: AccountId(2), bound, ..Call::default() };
+            outcomes.extend(desk.arrive(maps, call, now).1);
+        }
+        for hold in outcomes.into_iter().flatten() {
+            self.admitted.push(now);
+            under_way.push((now + Nanos::from_millis(self.random.u64(200..2000)), hold));
+        }
+        member.tick(&Host { store: maps, desk, now: self.now }, false)
+    }
+
+    /// One message in a hundred is lost, and so is one answer.
+    fn exchange(&mut self, messages: Vec<(usize, Message)>) {
+        let (mut pipeline, keys) = (redis::pipe(), Keys::under("simulation"));
+        let arrives = |(at, _): &(usize, _)| {
+            !self.nodes[*at].cut_off.contains(&self.now.boot) && self.random.u8(..100) != 0
+        };
+        let (sent, lost): (Vec<_>, Vec<_>) = messages.into_iter().partition(arrives);
+        for (_, message) in &sent {
+            pipeline.invoke_script(
+                message.invocation(&keys).unwrap().arg(self.now.wall.as_millisecond()),
+            );
+        }
+        let answers: Vec<Raw> = if sent.is_empty() {
+            Vec::new()
+        } else {
+            pipeline.query(&mut self.store.connection).unwrap()
+        };
+        let answers =
+            answers.into_iter().map(|raw| Some(raw).filter(|_| self.random.u8(..100) != 0));
+        for ((at, message), raw) in
+            sent.into_iter().zip(answers).chain(lost.into_iter().map(|it| (it, None)))
+        {
+            let Node { maps, desk, member, .. } = &mut self.nodes[at];
+            let answer = raw.map(|raw| message.read_answer(raw).unwrap());
+            member.hear(&Host { store: maps, desk, now: self.now }, &message, answer);
+        }
+    }
+
+    fn wipe_the_store(&mut self) {
+        redis::cmd("FLUSHALL").exec(&mut self.store.connection).unwrap();
+    }
+
+    /// A call that was under way on a host that died may have been served in full.
+    fn billed_at_most(&self) -> u64 {
+        self.billed
+            + self.nodes.iter().flat_map(|it| &it.under_way).map(|it| it.1.amount.usd).sum::<u64>()
+    }
+
+    fn most_within(&self, span: Nanos) -> usize {
+        let within = |(first, &at): (usize, &Nanos)| {
+            self.admitted[first..].partition_point(|&it| it - at < span)
+        };
+        self.admitted.iter().enumerate().map(within).max().unwrap()
+    }
+}
+
+#[test]
+#[ignore = "needs root and Valkey"]
+fn a_thousand_simulated_hosts_hold_a_cap_and_use_nine_tenths_of_it() {
+    const CAP: u64 = 300 * 100 * CENT;
+    const SECONDS: u64 = 50;
+    let mut fleet = Fleet::new(8, 1000, "usd-per-day: 300", 1000.0);
+    fleet.plan_failures(SECONDS);
+    for second in 0..SECONDS {
+        if second == 15 {
+            fleet.wipe_the_store();
+        }
+        fleet.run(1);
+        assert!(fleet.billed_at_most() <= CAP, "{} after {second} s", fleet.billed_at_most());
+    }
+    let ([commands, exchanges, micros], host_seconds) =
+        (fleet.store.work(), 1000.0 * SECONDS as f64);
+    println!(
+        "{:.1}% of the cap in {} calls; for each host and second {:.1} exchanges, {:.0} commands and {:.0} µs",
+        fleet.billed as f64 / CAP as f64 * 100.0,
+        fleet.admitted.len(),
+        exchanges / host_seconds,
+        commands / host_seconds,
+        micros / host_seconds,
+    );
+    assert!(fleet.billed >= CAP / 10 * 9);
+}
+
+#[test]
+#[ignore = "needs root and Valkey"]
+fn simulated_hosts_stay_within_a_rate_and_use_most_of_it() {
+    for (seed, algorithm, most) in [(1, "sliding-window", 3000), (2, "token-bucket", 6000)] {
+        let limit = format!("requests-per-minute: {{rate: 3000, algorithm: {algorithm}}}");
+        let mut fleet = Fleet::new(seed, 30, &limit, 100.0);
+        fleet.nodes[2].cut_off = START + Nanos::from_secs(30)..START + Nanos::from_secs(38);
+        fleet.nodes[0].dies_at = START + Nanos::from_secs(100);
+        fleet.run(70);
+        fleet.wipe_the_store();
+        fleet.run(170);
+        let (busiest, all) = (fleet.most_within(Nanos::from_secs(60)), fleet.admitted.len());
+        println!("{algorithm}: {all} calls in 4 minutes, and {busiest} in the busiest");
+        assert!(busiest <= most && (10_000..=9000 + most).contains(&all));
+    }
+}

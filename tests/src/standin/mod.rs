@@ -78,6 +78,7 @@ struct State {
     handshakes: u64,
     tunnels: u64,
     scripted: HashMap<String, Reply>,
+    posted: Vec<(String, Bytes)>,
     last: Seen,
     compresses: bool,
     acceptor: TlsAcceptor,
@@ -93,6 +94,7 @@ impl StandIn {
             handshakes: 0,
             tunnels: 0,
             scripted: HashMap::new(),
+            posted: Vec::new(),
             last: Seen::default(),
             compresses: false,
             acceptor: Issuer::new(ca_file)?.acceptor()?,
@@ -139,6 +141,13 @@ impl StandIn {
     /// Answers requests for `path` with `reply`.
     pub fn script(&self, path: &str, reply: Reply) {
         self.0.lock().unwrap().scripted.insert(path.into(), reply);
+    }
+
+    /// The JSON that has come to such a path with no API key, as to a webhook.
+    pub fn posted(&self, path: &str) -> Vec<serde_json::Value> {
+        let state = self.0.lock().unwrap();
+        let own = state.posted.iter().filter(|(to, _)| to == path);
+        own.map(|(_, body)| serde_json::from_slice(body).unwrap()).collect()
     }
 
     /// Whether to gzip replies, streams too, for clients that accept it.
@@ -195,6 +204,9 @@ impl StandIn {
         let (head, body) = request.into_parts();
         let body = body.collect().await?.to_bytes();
         let scripted = self.0.lock().unwrap().scripted.get(head.uri.path()).cloned();
+        if scripted.is_some() && key.is_empty() {
+            self.0.lock().unwrap().posted.push((head.uri.path().into(), body.clone()));
+        }
         let mut reply = scripted.map_or_else(|| generate(&head, &body), Ok)?;
         if let Some(account) = self.0.lock().unwrap().accounts.get_mut(&key) {
             let agent =

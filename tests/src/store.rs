@@ -1,0 +1,78 @@
+//! A real Valkey in the sandbox. Host `n` reaches it at 127.0.0.(10 + n), so each can be cut off alone.
+
+use std::fs;
+use std::net::TcpStream;
+
+use anyhow::{Result, ensure};
+use nix::sys::signal::Signal;
+
+use crate::sandbox::{Daemon, Sandbox, run};
+use crate::wait_for;
+
+const PORT: u16 = 6379;
+
+pub struct Store<'a> {
+    sandbox: &'a Sandbox,
+    flags: String,
+    server: Option<Daemon>,
+}
+
+impl<'a> Store<'a> {
+    pub fn start(sandbox: &'a Sandbox) -> Result<Self> {
+        Self::start_with(sandbox, "")
+    }
+
+    pub fn start_with(sandbox: &'a Sandbox, flags: &str) -> Result<Self> {
+        let mut store = Self { sandbox, flags: flags.into(), server: None };
+        store.revive().map(|()| store)
+    }
+
+    pub fn url(host: usize) -> String {
+        format!("redis://127.0.0.{}:{PORT}", 10 + host)
+    }
+
+    /// All is lost that was not saved.
+    pub fn kill(&mut self) {
+        self.server = None;
+    }
+
+    /// It comes back with what was last saved.
+    pub fn revive(&mut self) -> Result<()> {
+        self.kill();
+        let mut server = self.sandbox.tool(crate::venv().join("valkey/bin/valkey-server"));
+        server.args(["--save", "", "--protected-mode", "no", "--dir", "."]);
+        self.server =
+            Some(self.sandbox.spawn(server.args(self.flags.split_whitespace()), "store.log")?);
+        let is_up = wait_for("the store", || TcpStream::connect(("127.0.0.1", PORT)).ok()).is_ok();
+        ensure!(is_up, "{}", fs::read_to_string(self.sandbox.path("store.log"))?);
+        Ok(())
+    }
+
+    pub fn save(&self) -> Result<()> {
+        self.ask(&["SAVE"]).map(drop)
+    }
+
+    pub fn ask(&self, command: &[&str]) -> Result<String> {
+        run(self.sandbox.tool(crate::venv().join("valkey/bin/valkey-cli")).args(command))
+    }
+
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        self.server.iter().try_for_each(|server| server.signal(signal))
+    }
+
+    /// Drops every packet between the store and these hosts, and no others.
+    pub fn cut_off(&self, hosts: &[usize]) -> Result<()> {
+        let drops = |host: &usize| {
+            let address = format!("127.0.0.{}", 10 + host);
+            format!(
+                "ip daddr {address} tcp dport {PORT} drop; ip saddr {address} tcp sport {PORT} drop;"
+            )
+        };
+        let rules = String::from_iter(hosts.iter().map(drops));
+        let table = format!(
+            "table ip cut {{ chain in {{ type filter hook input priority 0; {rules} }}; }}"
+        );
+        run(self.sandbox.tool("nft").arg(format!("table ip cut; delete table ip cut; {table}")))
+            .map(drop)
+    }
+}
