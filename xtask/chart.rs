@@ -1,11 +1,11 @@
-//! Checks the Helm chart, and renders the plain manifest from it.
+//! Checks the Helm chart and its alert rules, and renders the plain manifest from it.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::{VERSION, target};
+use crate::{VERSION, setup, target};
 
 /// Pinned, because versions differ in the blank lines that they render.
 const HELM: &str = "4.2.0";
@@ -47,9 +47,14 @@ pub(crate) fn lint(sh: &Shell) -> Result<()> {
     cmd!(sh, "{helm} lint --strict --quiet {CHART} --values {EVERY_OPTION} --set ca.inject=false")
         .run()?;
     let every = ["--values", EVERY_OPTION, "--api-versions", INJECTION];
-    let renderings: [(&[&str], &[&str]); 3] = [
+    let renderings: [(&[&str], &[&str]); 5] = [
         (&[], &["kind: DaemonSet", "tls.key: "]),
         (&every, &["kind: MutatingAdmissionPolicy", "--remove-taint=", "roots.pem: "]),
+        (
+            &every,
+            &["ca-file: /etc/enforcer-store/ca.crt", "webhook-file: ", "kind: PrometheusRule"],
+        ),
+        (&["--set", "store.create=true,store.storage.size="], &["name: data, emptyDir"]),
         (&["--set", "existingConfigMap=own-policy"], &["name: own-policy"]),
     ];
     for (options, parts) in renderings {
@@ -58,6 +63,10 @@ pub(crate) fn lint(sh: &Shell) -> Result<()> {
             ensure!(rendered.contains(part), "the chart with {options:?} renders no {part:?}");
         }
     }
+
+    let promtool = setup::prometheus(sh)?.join("promtool");
+    cmd!(sh, "{promtool} check rules --lint-fatal {CHART}/monitoring/rules.yaml").run()?;
+    cmd!(sh, "{promtool} test rules {CHART}/ci/rules-test.yaml").run()?;
 
     let is_current = sh.read_file(MANIFEST)? == manifest(sh)?;
     ensure!(is_current, "{MANIFEST} is stale; run `cargo xtask manifest` and commit it");

@@ -9,12 +9,12 @@ const EXAMPLES: &str = "deploy/examples";
 
 pub(crate) fn run(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
+    setup::python(sh)?;
     chart::lint(sh)?;
     cmd!(sh, "cargo clippy --locked --workspace --all-targets --all-features -- --deny warnings")
         .run()?;
     ebpf::cargo(sh, "clippy")?.args(["--", "--deny", "warnings"]).run()?;
 
-    setup::python(sh)?;
     let bin = setup::venv(sh).join("bin");
     cmd!(sh, "{bin}/pip install --quiet {TOOLS...}").run()?;
     cmd!(sh, "{bin}/mypy --strict --cache-dir /dev/null {EXAMPLES}").run()?;

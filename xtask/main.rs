@@ -31,13 +31,22 @@ const ALONE: &str = "ten_agents_use_their_account";
 #[command(bin_name = "cargo xtask")]
 enum Task {
     /// Show a runaway agent being stopped while its neighbour works
-    Demo,
+    Demo {
+        /// Show three hosts on one budget instead, with `top` and a real Prometheus
+        #[arg(long)]
+        fleet: bool,
+        /// Draw `top` into this SVG file
+        #[arg(long, value_name = "FILE", requires = "fleet")]
+        picture: Option<PathBuf>,
+    },
     /// Run every test
     Test {
         /// Run only the end-to-end tests, with these arguments to the test harness
         #[arg(allow_hyphen_values = true)]
         only: Vec<String>,
     },
+    /// Run 1,000 simulated hosts against a real Valkey, and print what they cost it
+    Simulate,
     /// Measure what the hooks, metering and an idle daemon cost
     Bench {
         /// Only `kernel` or `metered` mode, `containers`, `fleet` or `tasks`
@@ -104,7 +113,14 @@ fn run(task: Task) -> Result<()> {
     let sh = &Shell::new()?;
     sh.change_dir(workspace()?);
     match task {
-        Task::Demo => harness(sh, "dev", &["demo".into()]),
+        Task::Demo { fleet: false, .. } => harness(sh, "dev", &["demo".into()]),
+        Task::Demo { picture, .. } => {
+            setup::python(sh)?;
+            setup::valkey(sh)?;
+            setup::prometheus(sh)?;
+            let picture = picture.map(std::path::absolute).transpose()?;
+            harness(sh, "dev", &Vec::from_iter(["fleet-demo".into()].into_iter().chain(picture)))
+        }
         // It measures no speed, so it need not wait for an optimised build.
         Task::Bench { only: Some(only) } if only == Path::new("fleet") => {
             setup::python(sh)?;
@@ -129,6 +145,7 @@ fn run(task: Task) -> Result<()> {
             let tests = end_to_end(sh)?;
             sh.set_var(IMAGE, dist::image(sh, Profile::Dev)?);
             cmd!(sh, "cargo test --locked --workspace -- --quiet").run()?;
+            simulate(sh)?;
             root::test(sh, &tests, &["--skip".into(), ALONE.into()], None)?;
             root::test(sh, &tests, &[ALONE.into()], None)?;
             dist::test(sh, &tests)?;
@@ -139,6 +156,7 @@ fn run(task: Task) -> Result<()> {
             sh.set_var(IMAGE, dist::image(sh, Profile::Dev)?);
             root::test(sh, &tests, &only, None)
         }
+        Task::Simulate => simulate(sh),
         Task::Fuzz { seconds } => fuzz::run(sh, seconds),
         Task::Vm { kernel, kubernetes: true, .. } => vm::host::kubernetes(sh, &kernel),
         Task::Vm { kernel, systemd: true, .. } => vm::host::systemd(sh, &kernel),
@@ -166,7 +184,20 @@ fn end_to_end(sh: &Shell) -> Result<PathBuf> {
     setup::other_clients(sh)?;
     setup::valkey(sh)?;
     setup::prometheus(sh)?;
+    let helm = setup::venv(sh).join("bin/helm");
+    if !helm.exists() {
+        sh.copy_file(chart::helm(sh)?, helm)?;
+    }
     Built::with_workspace(sh, &["--test", "e2e"])?.executable("e2e")
+}
+
+/// The unit tests that need a store.
+fn simulate(sh: &Shell) -> Result<()> {
+    setup::python(sh)?;
+    setup::valkey(sh)?;
+    let built = Built::by(cmd!(sh, "cargo test --locked --workspace --lib --no-run"))?;
+    let only = ["fleet::simulation", "--nocapture"].map(String::from);
+    root::test(sh, &built.executable("enforcer_user")?, &only, None)
 }
 
 /// Unpacks packages of conda-forge, without what they depend on.

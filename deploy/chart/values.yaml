@@ -24,6 +24,40 @@ ca:
   # MutatingAdmissionPolicy: Kubernetes 1.36, or 1.34 with the beta turned on.
   inject: false
 
+# Without a store every limit is per node. Set `create` or `url`; `policy.store` takes its other keys.
+store:
+  # Starts a Valkey for this release.
+  create: false
+  # One that is there already, such as rediss://valkey.example.com:6379.
+  url: ""
+  # A Secret with the password, mounted at /etc/enforcer-store. If it is empty, `create` makes one and
+  # keeps it on upgrade. Set it wherever `helm template` renders the chart.
+  existingSecret: ""
+  passwordKey: password
+  # The key in that Secret of the CA that has signed the store's certificate, if the system lacks it.
+  caKey: ""
+  # The rest is for `create`.
+  image: valkey/valkey:9
+  # With no size its data is lost with its pod, and is rebuilt from the nodes.
+  storage: {size: 2Gi, className: ""}
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+
+alerts:
+  # A Secret whose key `webhook` has the address to post alerts to, mounted at /etc/enforcer-alerts.
+  existingSecret: ""
+
+metrics:
+  # Serves them on each node's own network, to whoever can reach it, and adds a Service to find them by.
+  enabled: false
+  address: 0.0.0.0
+  port: 9464
+  # A ServiceMonitor and a PrometheusRule for the Prometheus Operator, with these labels.
+  operator: false
+  labels: {}
+  # The dashboard, in a ConfigMap that Grafana's sidecar finds.
+  dashboard: false
+
 # How long each call may go on at a daemon that has been replaced.
 drainSeconds: 300
 # How many nodes upgrade at a time.

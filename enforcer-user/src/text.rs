@@ -56,3 +56,14 @@ pub(crate) fn cause(error: &anyhow::Error) -> String {
     let whole = if top.contains(&root) { top } else { format!("{top}: {root}") };
     whole.chars().take(500).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }
+
+/// Control characters, and those that reorder or hide the text around them.
+pub(crate) fn is_unprintable(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{200b}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{feff}')
+}
+
+/// With nothing in it that a terminal would act on.
+pub(crate) fn tame(text: &str) -> String {
+    text.replace(is_unprintable, "\u{fffd}")
+}

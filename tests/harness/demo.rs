@@ -90,7 +90,7 @@ fn hold_a_cap() -> Result<()> {
     Ok(())
 }
 
-fn show(policy: &str) {
+pub fn show(policy: &str) {
     println!();
     policy.replace("~/", "/agents/").lines().for_each(|line| println!("  {line}"));
     println!();

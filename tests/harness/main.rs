@@ -3,6 +3,8 @@
 mod bench;
 mod demo;
 mod estimates;
+mod fleet_demo;
+mod prometheus;
 mod recordings;
 mod replay;
 
@@ -14,6 +16,9 @@ use clap::Parser;
 #[derive(Parser)]
 enum Job {
     Demo,
+    FleetDemo {
+        picture: Option<PathBuf>,
+    },
     Bench {
         only: Option<bench::Mode>,
     },
@@ -34,6 +39,7 @@ enum Job {
 fn main() -> Result<()> {
     match Job::parse() {
         Job::Demo => demo::run(),
+        Job::FleetDemo { picture } => fleet_demo::run(picture.as_deref()),
         Job::Bench { only } => bench::run(only),
         Job::Replay { recordings } => replay::run(&recordings),
         Job::Estimates { recordings } => estimates::run(&recordings),

@@ -98,6 +98,13 @@ impl<'a> Node<'a> {
         command
     }
 
+    /// The same, for a `Terminal`.
+    pub fn on_terminal(&self, arguments: &[&str]) -> Command {
+        let mut command = self.tool("setsid");
+        command.arg("--ctty").arg(&self.sandbox.program).args(arguments);
+        command
+    }
+
     /// What a command prints that must succeed. Its words are parted by spaces.
     pub fn run(&self, command: &str) -> Result<String> {
         run(&mut self.enforcer(&Vec::from_iter(command.split(' '))))

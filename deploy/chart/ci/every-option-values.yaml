@@ -15,6 +15,20 @@ files:
 ca:
   existingSecret: own-ca
   inject: true
+store:
+  url: rediss://valkey.example.com:6379
+  existingSecret: own-store
+  passwordKey: redis-password
+  caKey: ca.crt
+alerts:
+  existingSecret: slack
+metrics:
+  enabled: true
+  address: "[::]"
+  port: 9000
+  operator: true
+  labels: {release: prometheus}
+  dashboard: true
 drainSeconds: 0
 maxSurge: 25%
 startupTaint: example.com/unenforced

@@ -6,3 +6,43 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- define "enforcer.secret" -}}
 {{ .Values.ca.existingSecret | default (printf "%s-ca" .Release.Name) }}
 {{- end }}
+
+{{- /* Not the daemons' labels, or the DaemonSet would take the store's pod for one of its own. */}}
+{{- define "enforcer.storeLabels" -}}
+app.kubernetes.io/name: enforcer-store
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- /* `helm upgrade --reuse-values` from a chart that had no `store` or `alerts` leaves them out. */}}
+{{- define "enforcer.storeSecret" -}}
+{{- with .Values.store }}
+{{- .existingSecret | default (ternary (printf "%s-store" $.Release.Name) "" (.create | default false)) }}
+{{- end }}
+{{- end }}
+
+{{- define "enforcer.policy" -}}
+{{- $policy := deepCopy .Values.policy }}
+{{- with .Values.store }}
+{{- if and .create .url }}
+{{- fail "set store.create or store.url, not both" }}
+{{- end }}
+{{- if or .create .url }}
+{{- $written := $policy.store | default dict }}
+{{- if or (kindIs "string" $written) (hasKey $written "url") }}
+{{- fail "policy.store has an address, so store.create and store.url must not be set" }}
+{{- end }}
+{{- $store := dict "url" (.url | default (printf "redis://%s-store.%s.svc:6379" $.Release.Name $.Release.Namespace)) }}
+{{- if and (include "enforcer.storeSecret" $) .passwordKey }}
+{{- $_ := set $store "password-file" (print "/etc/enforcer-store/" .passwordKey) }}
+{{- end }}
+{{- with .caKey }}
+{{- $_ := set $store "ca-file" (print "/etc/enforcer-store/" .) }}
+{{- end }}
+{{- $_ := set $policy "store" (merge $store $written) }}
+{{- end }}
+{{- end }}
+{{- if (.Values.alerts).existingSecret }}
+{{- $_ := set $policy "alerts" (merge (dict "webhook-file" "/etc/enforcer-alerts/webhook") ($policy.alerts | default dict)) }}
+{{- end }}
+{{- toYaml $policy }}
+{{- end }}

@@ -67,6 +67,10 @@ spec:
             {{- with .Values.startupTaint }}
             - --remove-taint={{ . }}
             {{- end }}
+            {{- /* No `ports`: on the host's network one would keep the next daemon's pod off the node. */}}
+            {{- if (.Values.metrics).enabled }}
+            - --metrics={{ .Values.metrics.address }}:{{ int .Values.metrics.port }}
+            {{- end }}
           env:
             - name: ENFORCER_NODE
               valueFrom:
@@ -103,6 +107,12 @@ spec:
           volumeMounts:
             - {name: policy, mountPath: /etc/enforcer, readOnly: true}
             - {name: ca, mountPath: /etc/enforcer-signer, readOnly: true}
+            {{- if include "enforcer.storeSecret" . }}
+            - {name: store, mountPath: /etc/enforcer-store, readOnly: true}
+            {{- end }}
+            {{- if (.Values.alerts).existingSecret }}
+            - {name: alerts, mountPath: /etc/enforcer-alerts, readOnly: true}
+            {{- end }}
             - {name: state, mountPath: /var/lib/enforcer}
             - {name: run, mountPath: /run/enforcer}
             - {name: tmp, mountPath: /tmp}
@@ -119,6 +129,14 @@ spec:
             secretName: {{ include "enforcer.secret" . }}
             optional: true
             defaultMode: 256 # 0400
+        {{- with include "enforcer.storeSecret" . }}
+        - name: store
+          secret: {secretName: {{ . }}, defaultMode: 256}
+        {{- end }}
+        {{- with (.Values.alerts).existingSecret }}
+        - name: alerts
+          secret: {secretName: {{ . }}, defaultMode: 256}
+        {{- end }}
         - name: state
           hostPath: {path: /var/lib/enforcer, type: DirectoryOrCreate}
         - name: run

@@ -7,7 +7,7 @@ metadata:
   labels: {{- include "enforcer.labels" . | nindent 4 }}
 data:
   policy.yaml: |
-    {{- toYaml .Values.policy | nindent 4 }}
+    {{- include "enforcer.policy" . | nindent 4 }}
   {{- with .Values.files }}
   {{- toYaml . | nindent 2 }}
   {{- end }}

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use anyhow::Result;
 use enforcer_common::account::Counter;
-use enforcer_common::limit::Shape;
+use enforcer_common::limit::{Prospect, Shape};
 use enforcer_common::{AccountId, LimitId, Meter, Period};
 
 use super::{Accounts, Books, blocks};
@@ -85,7 +85,11 @@ impl Books<'_> {
                     owner.and_then(|owner| usage.get(&owner)).map_or(0, |u| u.on(limit.meter()));
                 let left = limit.rate.get().cast_signed().saturating_sub_unsigned(used);
                 if limit.lease().is_on() {
-                    limit.lease().outer.set(left.try_into().unwrap_or(0));
+                    let (lease, before) = (limit.lease(), limit.lease().prospect());
+                    lease.outer.set(left.try_into().unwrap_or(0));
+                    // A call that comes before the new lease waits for it.
+                    lease
+                        .set(Some(Prospect { can_grow: left > 0 && !before.is_cut_off, ..before }));
                     limit.origin().set(spent.wrapping_sub(used));
                 }
                 limit.allowance.refill(spent, if limit.lease().is_on() { 0 } else { left });

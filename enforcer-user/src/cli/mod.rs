@@ -27,6 +27,7 @@ use std::io::{self, ErrorKind, Write as _};
 use std::process::ExitCode;
 
 use anyhow::{Context as _, Result};
+use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory as _, Parser, Subcommand};
 use serde::de::DeserializeOwned;
 
@@ -116,7 +117,7 @@ enum Command {
 /// Runs the command that the process was started with.
 pub fn main() -> ExitCode {
     name_service::keep_to_built_in_sources();
-    let Cli { command, folders } = Cli::parse();
+    let Cli { command, folders } = Cli::try_parse().unwrap_or_else(|error| tame(error).exit());
     let failure = match command {
         Command::Run(_) => run::OWN_FAILURE.into(),
         _ => ExitCode::FAILURE,
@@ -150,6 +151,17 @@ pub fn main() -> ExitCode {
         say(format_args!("{error:#}"));
         failure
     })
+}
+
+/// clap echoes what it refuses, control characters and all.
+fn tame(mut error: clap::Error) -> clap::Error {
+    for kind in [ContextKind::InvalidValue, ContextKind::InvalidArg, ContextKind::InvalidSubcommand]
+    {
+        if let Some(ContextValue::String(text)) = error.get(kind) {
+            error.insert(kind, ContextValue::String(crate::text::tame(text)));
+        }
+    }
+    error
 }
 
 fn completions(shell: clap_complete::Shell) -> Result<ExitCode> {

@@ -66,12 +66,13 @@ local function level_of(appetites, supply)
   return 0
 end
 
--- A silent host's share of a rate goes to the others in time. Its lease of a budget never does.
+-- A silent host's share of a rate goes to the others, once what it had used no longer counts. Its
+-- lease of a budget never does.
 local function sweep(key, pool, ask)
   local appetites = {}
   pool.claims, pool.gone, pool.stranded, pool.hosts, pool.busy = 0, 0, 0, 0, 0
   each_part(key, read_part, function(id, part)
-    if not ask.is_budget and id ~= host and now - part.at > message.host_timeout then
+    if not ask.is_budget and id ~= host and now - part.at > message.host_timeout + ask.period then
       return redis.call('HDEL', key, id)
     end
     pool.claims, pool.gone = pool.claims + part.claim, pool.gone + part.gone

@@ -296,6 +296,6 @@ fn simulated_hosts_stay_within_a_rate_and_use_most_of_it() {
         fleet.run(170);
         let (busiest, all) = (fleet.most_within(Nanos::from_secs(60)), fleet.admitted.len());
         println!("{algorithm}: {all} calls in 4 minutes, and {busiest} in the busiest");
-        assert!(busiest <= most && (10_000..=9000 + most).contains(&all));
+        assert!(busiest <= most && (9000..=9000 + most).contains(&all));
     }
 }

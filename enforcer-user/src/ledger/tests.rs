@@ -1,5 +1,10 @@
-use super::*;
+use jiff::civil::{Date, date};
 
+use super::*;
+use crate::policy::Retention;
+use crate::quota::{Grant, Pool};
+
+const ALWAYS: std::ops::RangeInclusive<Date> = date(2000, 1, 1)..=date(3000, 1, 1);
 const HELD: Amount = Amount { input: 1, output: 2, usd: 3 };
 
 fn agent() -> Scope {
@@ -62,8 +67,86 @@ fn a_ledger_of_format_1_opens_whole() {
     assert_eq!(ledger.standings().unwrap(), [(scope.clone(), standing)].into());
     assert_eq!(
         ledger.spend(Timestamp::MIN, None).unwrap(),
-        [Spend { scope, team, usage: usage(1) }]
+        [Spend { scope: scope.clone(), team: team.clone(), usage: usage(1) }]
     );
+    let key = DetailKey::of_agent(date(2026, 12, 25), scope.name, team);
+    assert_eq!(ledger.details(ALWAYS).unwrap(), [Detail { key, figures: Figures::of(usage(1)) }]);
+}
+
+fn of_format_2(folder: &Path) -> Ledger {
+    let both = concat!(include_str!("format-1.sql"), include_str!("format-2.sql"));
+    Connection::open(folder.join(FILE)).unwrap().execute_batch(both).unwrap();
+    Ledger::open(folder).unwrap()
+}
+
+#[test]
+fn a_ledger_of_format_2_opens_whole() {
+    let folder = tempfile::tempdir().unwrap();
+    let ledger = of_format_2(folder.path());
+    let [(10, Detail { key, figures })] = &ledger.details_after(0, 9).unwrap()[..] else {
+        panic!()
+    };
+    let names = [&key.team, &key.user, &key.model, &key.cause, &key.task]
+        .map(|it| it.as_ref().map(Name::as_str));
+    assert_eq!(
+        (key.depth, names),
+        (Depth::Task, [Some("red"), Some("ann"), Some("gpt-4o"), None, Some("t1")])
+    );
+    assert_eq!(
+        serde_json::to_string(figures).unwrap(),
+        r#"{"requests":1,"refusals":2,"trips":3,"tokens":4,"estimated_tokens":5,"usd":6,"estimated_usd":7,"peak_requests":8,"peak_tokens":9}"#
+    );
+    let now = "2026-12-25T13:00:00Z".parse().unwrap();
+    assert_eq!(
+        Vec::from_iter(ledger.orders(now).unwrap().in_force(now).map(ToString::to_string)),
+        [
+            "usd-per-day of the org is raised by $5 until 2026-12-25T16:00:01Z (by ada on one at 2026-12-25T12:00:01Z)",
+            "team red is paused (by ada on one at 2026-12-25T12:00:00Z: a loop)",
+        ]
+    );
+    let grant = Grant {
+        epoch: 1,
+        version: 2,
+        size: 3,
+        claim: 4,
+        claims: 5,
+        others: 6,
+        hosts: 7,
+        busy: 8,
+        is_short: true,
+    };
+    assert_eq!(
+        ledger.grants().unwrap(),
+        [(Pool("usd-per-day:2026-12-25:team:red".into()), grant)].into()
+    );
+}
+
+#[test]
+fn pruning_drops_old_history_and_keeps_totals_the_months_budget_and_a_pause_in_force() {
+    let folder = tempfile::tempdir().unwrap();
+    let ledger = of_format_2(folder.path());
+    let days = ["2027-01-05", "2027-01-06", "2027-03-01", "2027-03-30"];
+    ledger.add(&days.map(|day| entry(&format!("{day}T12:00:00Z"), 1)), &TimeZone::UTC).unwrap();
+    let (totals, now) =
+        (ledger.spend(Timestamp::MIN, None).unwrap(), "2027-03-31T12:00:00Z".parse().unwrap());
+    for _ in 0..2 {
+        ledger.prune(Retention(7), date(2027, 3, 31), now).unwrap();
+    }
+    assert_eq!(
+        Vec::from_iter(ledger.details(ALWAYS).unwrap().iter().map(|it| it.key.day)),
+        [date(2027, 3, 30)]
+    );
+    assert_eq!(ledger.spend(Timestamp::MIN, None).unwrap(), totals);
+    assert_eq!(
+        ledger.spend("2027-03-01T00:00:00Z".parse().unwrap(), None).unwrap()[0].usage,
+        usage(2)
+    );
+    assert_eq!(ledger.db.query_row("SELECT count(*) FROM usage", [], |row| row.get(0)), Ok(4));
+    assert_eq!(
+        (ledger.history().unwrap().len(), ledger.orders(now).unwrap().paused(now).len()),
+        (1, 1)
+    );
+    assert!(ledger.grants().unwrap().is_empty());
 }
 
 #[test]

@@ -6,6 +6,8 @@ use std::fmt;
 use enforcer_common::account::MAX_NAME;
 use serde::{Deserialize, Serialize};
 
+use crate::text::{is_unprintable, tame};
+
 /// The name of an agent, team, user or provider. It holds nothing that a terminal would act on.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
@@ -27,7 +29,7 @@ impl Name {
 
     /// For text that others chose and that cannot be refused, such as a model's name.
     pub(crate) fn tamed(text: &str) -> Option<Self> {
-        let tame = text.trim().replace(is_unprintable, "\u{fffd}");
+        let tame = tame(text.trim());
         Self::new(&tame[..tame.floor_char_boundary(MAX_NAME)]).ok()
     }
 
@@ -298,10 +300,4 @@ pub(crate) fn nearest(wrong: &str, valid: &[impl AsRef<str>]) -> String {
         Some(name) => format!("; the nearest valid name is `{name}`"),
         None => String::new(),
     }
-}
-
-/// Control characters, and those that reorder or hide the text around them.
-fn is_unprintable(c: char) -> bool {
-    c.is_control()
-        || matches!(c, '\u{200b}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{feff}')
 }

@@ -21,7 +21,7 @@ pub(crate) struct StoreRule {
     pub(crate) prefix: String,
     /// How long a lease of a budget is meant to last.
     pub(crate) lease: Duration,
-    /// After this a silent host's share of each rate goes to the others.
+    /// After this and a rate's period, a silent host's share of it goes to the others.
     pub(crate) host_timeout: Duration,
     pub(crate) on_unreachable: OnUnreachable,
 }

@@ -247,3 +247,45 @@ impl fmt::Display for Order {
         f.write_str(")")
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn order(orders: &Orders, deed: Deed, second: i64) -> Order {
+        let name = Name::unclassified();
+        let signature = Signature { by: name.clone(), host: name, reason: None };
+        orders.draft(
+            Instruction { deed, lasts: None, signature },
+            Timestamp::from_second(second).unwrap(),
+        )
+    }
+
+    fn pause() -> Deed {
+        Deed::Pause { target: Target::All, isolate: false }
+    }
+
+    fn is_paused_after(all: [&Order; 2]) -> bool {
+        let mut orders = Orders::default();
+        all.into_iter().for_each(|order| orders.take(order));
+        !orders.paused(Timestamp::UNIX_EPOCH).is_empty()
+    }
+
+    #[test]
+    fn a_release_from_a_host_whose_clock_is_behind_still_lifts_the_pause() {
+        let paused = order(&Orders::default(), pause(), 5000);
+        let resumed = order(
+            &[paused.clone()].into_iter().collect(),
+            Deed::Resume { target: Target::All },
+            10,
+        );
+        assert_eq!([[&paused, &resumed], [&resumed, &paused]].map(is_paused_after), [false; 2]);
+    }
+
+    #[test]
+    fn of_two_orders_at_one_instant_every_host_keeps_the_pause() {
+        let [paused, resumed] = [pause(), Deed::Resume { target: Target::All }]
+            .map(|it| order(&Orders::default(), it, 10));
+        assert_eq!([[&paused, &resumed], [&resumed, &paused]].map(is_paused_after), [true; 2]);
+    }
+}

@@ -170,12 +170,13 @@ impl Metrics {
             ] {
                 sheet.count(name, help, with(&[]), value);
             }
-            for (by, retries) in [("client", tally.client_retries), ("enforcer", tally.own_retries)]
+            for (source, retries) in
+                [("client", tally.client_retries), ("enforcer", tally.own_retries)]
             {
                 sheet.count(
                     "retries",
                     "Tries after the first",
-                    with(&[("by", by)]),
+                    with(&[("source", source)]),
                     retries as f64,
                 );
             }

@@ -1,1 +1,157 @@
+use std::time::Duration;
 
+use enforcer_common::Nanos;
+use jiff::Timestamp;
+use jiff::civil::date;
+use prometheus_client::encoding::text::encode;
+
+use super::metrics::Metrics;
+use super::*;
+use crate::ledger::{Depth, Detail, DetailKey, Figures};
+use crate::policy::{Name, Scope};
+use crate::quota::{Bill, Usage};
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+fn name(text: &str) -> Name {
+    Name::new(text).unwrap()
+}
+
+fn at(second: u64) -> Nanos {
+    Nanos::from_secs(1000 + second)
+}
+
+fn wall(second: i64) -> Timestamp {
+    Timestamp::from_second(1_798_000_000 + second).unwrap()
+}
+
+/// The second at which each kind of alert first holds, if the agent does `each` second what that says.
+fn first_alerts(seconds: u64, each: impl Fn(u64) -> Figures) -> Vec<(&'static str, Severity, u64)> {
+    let (mut chronicle, mut sent, mut first) =
+        (Chronicle::default(), Alerts::default(), Vec::new());
+    for second in 0..seconds {
+        if each(second) != Figures::default() {
+            chronicle.note_spend(&name("a"), None, each(second), at(second));
+        }
+        let news = sent.sift(chronicle.alerts(|_| None, at(second)), HOUR, wall(second as i64));
+        first.extend(news.into_iter().map(|it| (it.alert, it.severity, second)));
+    }
+    first
+}
+
+fn tokens(tokens: i64) -> Figures {
+    Figures { requests: 1, tokens, ..Figures::default() }
+}
+
+fn calls(requests: i64, refusals: i64) -> Figures {
+    Figures { requests, refusals, ..Figures::default() }
+}
+
+#[test]
+fn three_times_the_usual_velocity_warns_once_and_less_or_a_first_rise_does_not() {
+    let rising = |from, to| move |second| tokens(if second < from { 100 } else { to });
+    assert_eq!(
+        first_alerts(3900, rising(3600, 400)),
+        [("token-velocity", Severity::Warning, 3639)]
+    );
+    assert_eq!(first_alerts(3900, rising(3600, 290)), []);
+    assert_eq!(first_alerts(300, rising(120, 5000)), [], "nothing is usual yet");
+    let hourly = |second| if second % 3600 < 30 { tokens(1000) } else { Figures::default() };
+    assert_eq!(first_alerts(20 * 3600, hourly), [], "idle minutes do not lower the usual");
+}
+
+#[test]
+fn over_a_tenth_refused_for_five_minutes_is_critical_and_repeats_hourly() {
+    let critical = |second| ("refusals", Severity::Critical, second);
+    assert_eq!(first_alerts(4000, |_| calls(8, 1)), [critical(300), critical(3900)]);
+    assert_eq!(first_alerts(900, |_| calls(9, 1)), []);
+    assert_eq!(first_alerts(900, |second| calls(8, if second < 200 { 2 } else { 0 })), []);
+    let breaker = |second| calls(0, (second % 60 == 0).into());
+    assert_eq!(first_alerts(900, breaker), [critical(300)], "a probe a minute is enough");
+}
+
+fn budget(cap: u64, spent: u64, renews_at: i64) -> Budget {
+    let (scope, limit, renews_at) = (Scope::org(), "usd-per-day".into(), Some(wall(renews_at)));
+    Budget { scope, limit, is_money: true, cap, spent, is_estimated: false, renews_at }
+}
+
+#[test]
+fn a_budget_warns_once_in_its_window_and_again_after_a_raise() {
+    let mut sent = Alerts::default();
+    let mut count = |budget, second| {
+        sent.sift(Alert::on_budget(&budget).into_iter().collect(), HOUR, wall(second)).len()
+    };
+    assert_eq!(count(budget(100, 79, 80_000), 0), 0);
+    assert_eq!(count(budget(100, 80, 80_000), 1), 1);
+    assert_eq!(count(budget(100, 99, 80_000), 70_000), 0);
+    assert_eq!(count(budget(200, 160, 80_000), 70_001), 1);
+    assert_eq!(count(budget(100, 80, 166_400), 90_000), 1);
+}
+
+#[test]
+fn an_emergency_pauses_only_on_exact_dollars() {
+    let pauses = |spent| Alert::on_soft_budget(100, spent, wall(1)).map(|(_, pauses)| pauses);
+    assert_eq!([[149, 0], [100, 50], [150, 0]].map(pauses), [None, Some(false), Some(true)]);
+}
+
+#[test]
+fn made_up_tasks_fill_a_bounded_number_of_rows_and_no_spend_is_lost() {
+    let (mut chronicle, day) = (Chronicle::default(), date(2026, 12, 25));
+    chronicle.begin_day(day, Vec::new(), at(0));
+    let (mut reporter, each) =
+        (Reporter::by(vec![Dimension::Task]), Figures { usd: 7, ..tokens(3) });
+    for task in 0..12_000 {
+        let line = Line { task: Some(name(&task.to_string())), ..Line::of(&name("a")) };
+        chronicle.note_line(line, None, each, at(0));
+        reporter.add(Detail { key: DetailKey::of_agent(day, name("a"), None), figures: each });
+    }
+    assert_eq!(chronicle.unwritten().filter(|row| row.key.depth == Depth::Task).count(), 10_000);
+    chronicle.unwritten().for_each(|row| reporter.add(row));
+    let report = reporter.finish();
+    assert_eq!(
+        (report.spend[0].of[&Dimension::Task].as_ref(), report.spend[0].sums.requests),
+        (None, 2000)
+    );
+    assert_eq!(report.spend.iter().map(|row| row.sums.exact_tokens).sum::<u64>(), 36_000);
+}
+
+#[test]
+fn labels_stay_bounded_however_many_agents_and_models_there_are() {
+    let agent = |number: u32| AgentPulse {
+        name: name(&format!("agent-{number}")),
+        team: None,
+        is_metered: false,
+        state: "active".into(),
+        blocked_by: None,
+        queued: 0,
+        lately: Figures::default(),
+        today: Figures::default(),
+        counters: Usage([1; _]),
+    };
+    let (pulse, journal) =
+        (Pulse { agents: (0..1500).map(agent).collect(), ..Pulse::default() }, Journal::new(true));
+    for model in 0..500 {
+        let (model, status) = (Some(name(&format!("model-{model}"))), Some(http::StatusCode::OK));
+        let call =
+            Served { model, provider: name("openai"), operation: "chat", status, took: HOUR };
+        journal.note_call(Line::of(&name("a")), &call, &Bill::default());
+    }
+    let registry = Metrics::default().gather(
+        &pulse,
+        &Vitals::default(),
+        &Chronicle::default(),
+        &journal,
+        at(0),
+    );
+    let mut text = String::new();
+    encode(&mut text, &registry).unwrap();
+    let series = |family| text.lines().filter(|line| line.starts_with(family)).count();
+    assert_eq!(
+        [
+            series("enforcer_requests_held_total"),
+            series("gen_ai_client_operation_duration_seconds_count")
+        ],
+        [1001, 101]
+    );
+    assert!(text.contains("enforcer_requests_held_total{agent=\"_other\",team=\"_other\"} 500"));
+}

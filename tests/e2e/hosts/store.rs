@@ -35,13 +35,13 @@ fn a_store_is_reached_over_tls_with_a_password_from_a_file() -> Result<()> {
     fs::write(sandbox.path("password"), "wrong")?;
     node.start()?;
     let await_status = |part: &str| {
-        wait_for(part, || {
-            said(&mut node.enforcer(&["status"])).ok().filter(|it| it.1.contains(part))
-        })
+        let status = || said(&mut node.enforcer(&["status"]));
+        wait_for(part, || status().ok().filter(|it| it.1.contains(part)))
+            .map_err(|error| error.context(status().unwrap().1))
     };
     assert_eq!(await_status("certificate")?.0, 1);
     node.write_policy(&with("store-ca.pem"))?;
-    assert_eq!(await_status("authentication")?.0, 1);
+    assert_eq!(await_status("invalid username-password")?.0, 1);
     let mut caller = node.caller("a", KEY)?;
     assert_ne!(status_of(&mut caller), 200);
 

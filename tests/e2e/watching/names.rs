@@ -21,7 +21,8 @@ fn names_with_quotes_escape_codes_or_a_leading_sign_stay_text() -> Result<()> {
     let _daemon = sandbox.start_daemon_with(&["--metrics", METRICS])?;
     sandbox.trust_enforcer()?;
     let (mut caller, events) = (Caller::new(&sandbox, "odd")?, Events::follow(&sandbox)?);
-    let ask = fresh(json!({"model": ESCAPES, "user": ESCAPES})).with("x-task-id", "-2+3\"");
+    let ask =
+        fresh(json!({"model": ESCAPES})).with("x-user-id", "+\"u").with("x-task-id", "-2+3\"");
     assert_eq!(
         [(); 3].map(|()| caller.call(ask.clone()).unwrap().status == 200),
         [true, true, false]
@@ -80,7 +81,7 @@ fn names_with_quotes_escape_codes_or_a_leading_sign_stay_text() -> Result<()> {
         [&cells[0], &cells[1], &cells[3]],
         [&format!("'{AGENT}"), &format!("'{TEAM}"), "'-2+3\""]
     );
-    assert!(cells[2].starts_with("'=m") && cells[4].starts_with("'=m"), "{cells:?}");
+    assert!(cells[2] == "'+\"u" && cells[4].starts_with("'=m"), "{cells:?}");
 
     let exposed = metrics(&sandbox)?;
     assert!(is_plain(&exposed));

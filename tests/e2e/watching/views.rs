@@ -223,7 +223,7 @@ fn the_metrics_agree_with_the_providers_tally_and_name_no_user_or_task() -> Resu
         (format!("enforcer_provider_429s_total{of_r}}}"), 1.0),
         (format!("enforcer_provider_answers_total{of_r}}}"), 2.0),
         (format!("enforcer_calls_total{of_r}}}"), 1.0),
-        (format!("enforcer_retries_total{of_r},by=\"enforcer\"}}"), 1.0),
+        (format!("enforcer_retries_total{of_r},source=\"enforcer\"}}"), 1.0),
         ("enforcer_retry_delay_seconds_count".into(), 1.0),
         (
             "enforcer_budget_spent{kind=\"team\",name=\"red\",limit=\"requests-per-day\"}".into(),

@@ -11,7 +11,7 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{Paragraph, Row, Table, Widget};
 
 use crate::ledger::Figures;
-use crate::policy::Priority;
+use crate::policy::{Kind, Priority};
 use crate::telemetry::{AgentPulse, Budget, Pulse};
 use crate::text::{count, dollars, in_dollars, list, mark};
 
@@ -33,6 +33,7 @@ impl Screen {
         pulse.agents.sort_by_key(|AgentPulse { lately, today, .. }| {
             Reverse((lately.all_usd(), lately.refusals, today.all_usd()))
         });
+        pulse.budgets.retain(|it| it.spent != 0 || it.scope.kind != Kind::Agent);
         pulse.budgets.sort_by(|a, b| b.share().total_cmp(&a.share()));
         Self { pulse, failure: None, hidden: 0 }
     }

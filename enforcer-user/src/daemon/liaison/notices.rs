@@ -89,7 +89,7 @@ impl Engine {
             (Stopped::Task { circle, task, breaker, why }, Some(until)) => {
                 let breaker =
                     Runaway::ALL.into_iter().find(|it| Some(it.key()) == breaker.as_deref());
-                let why = why.replace(char::is_control, " ");
+                let why = crate::text::tame(&why);
                 if let Some(proxy) = &self.metering.proxy {
                     let news = Standstill { circle, task, breaker, why, until };
                     proxy.with_tasks(true, |tasks| tasks.heed(news));

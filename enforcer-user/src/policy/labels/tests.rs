@@ -70,7 +70,8 @@ fn every_key_of_an_agent_but_its_place_is_a_label() {
     let all = "agent=a;team=open;user=u;mode=metered;model=gpt-4o;cache-share=0;max-wait=5s;breakers=on;\
         dry-run=false;egress=allowlist;allow=a.test,b.test;resolvers=10.0.0.1;sidecar=istio-proxy;\
         on-daemon-down=refuse;on-short-budget=refuse;default-max-output=20k;concurrency=2;\
-        priority=batch;retries=2;fallback={gpt-4o: gpt-4o-mini};coalesce=on;parked=off;depth=3";
+        priority=batch;retries=2;fallback={gpt-4o: gpt-4o-mini};coalesce=on;parked=off;depth=3;\
+        essential=off";
     let ruling = rule("", all);
     assert!(
         ruling.faults.is_empty()

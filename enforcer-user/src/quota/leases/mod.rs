@@ -35,6 +35,8 @@ pub(crate) struct Ask {
     pub(crate) pool: Pool,
     pub(crate) is_budget: bool,
     pub(crate) whole: u64,
+    /// Of a rate, in milliseconds.
+    pub(crate) period: u64,
     /// The store takes these three as facts, whatever it has down.
     pub(crate) size: u64,
     pub(crate) spent: u64,
@@ -281,6 +283,7 @@ impl Lease {
         let Level { whole, size, spent, used } = tap.level(now);
         Ask {
             whole,
+            period: tap.period().map_or(0, |period| period.0 / 1_000_000),
             size,
             spent,
             is_busy: self.demand.is_busy(now),
@@ -331,6 +334,7 @@ impl Ask {
             pool,
             is_budget,
             whole: 0,
+            period: 0,
             size: 0,
             spent: used,
             used,
