@@ -48,6 +48,13 @@ pub fn run(picture_file: Option<&Path>) -> Result<()> {
     Node::start_all(&mut nodes)?;
     let prometheus = Prometheus::scraping(&sandbox, &targets)?;
 
+    let mut caller = nodes[2].caller("support", "tickets")?;
+    for ticket in 0..3 {
+        let failures = [Reply::too_many("1"), Reply::error(503, "overloaded")];
+        sandbox.provider.account("tickets", |it| it.next.extend(failures));
+        caller.call(Ask::chat(json!({})).with("x-task-id", &format!("ticket-{ticket}")))?;
+    }
+
     // Each with its host, its flags, and the gap between its calls from when until when.
     let plan = [
         ("crawler", 0, "--max-tokens 100", 0.5, 0.0..16.0),
@@ -65,12 +72,6 @@ pub fn run(picture_file: Option<&Path>) -> Result<()> {
         .iter_mut()
         .zip(plan)
         .try_for_each(|(it, (.., gap, span))| it.begin(every(gap, span)))?;
-    let mut caller = nodes[2].caller("support", "tickets")?;
-    for ticket in 0..3 {
-        let failures = [Reply::too_many("1"), Reply::error(503, "overloaded")];
-        sandbox.provider.account("tickets", |it| it.next.extend(failures));
-        caller.call(Ask::chat(json!({})).with("x-task-id", &format!("ticket-{ticket}")))?;
-    }
 
     let screen =
         top.await_text(&["agent scraper: hammering", "usd-per-day  ███████████████████"])?;
@@ -78,7 +79,7 @@ pub fn run(picture_file: Option<&Path>) -> Result<()> {
     picture_file.iter().try_for_each(|file| std::fs::write(file, picture(&screen)))?;
     top.press("q")?;
     let explanation = wait_for("the cap", || {
-        nodes[1].run("explain crawler").ok().filter(|it| it.contains("BLOCKS"))
+        nodes[1].run("explain crawler").ok().filter(|it| it.contains("is exhausted"))
     })?;
     println!("$ enforcer explain crawler\n{explanation}");
     let tally = sandbox.provider.tally("crawler");

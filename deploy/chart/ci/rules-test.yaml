@@ -2,6 +2,7 @@
 rule_files: [../monitoring/rules.yaml]
 tests:
   - name: refusals on two hosts count together, and only after five minutes
+    interval: 1m
     input_series:
       - {series: 'enforcer_requests_total{agent="a",outcome="admitted",instance="1"}', values: 0+80x20}
       - {series: 'enforcer_requests_total{agent="a",outcome="refused",instance="2"}', values: 0+20x20}
@@ -16,6 +17,7 @@ tests:
             exp_annotations: {summary: "20% of the calls of agent a are refused; see `enforcer explain`"}
 
   - name: a shared budget is one alert
+    interval: 1m
     input_series:
       - {series: 'enforcer_budget_limit{kind="team",name="red",limit="usd-per-day",instance="1"}', values: 10 10}
       - {series: 'enforcer_budget_limit{kind="team",name="red",limit="usd-per-day",instance="2"}', values: 10 10}
@@ -30,6 +32,7 @@ tests:
             exp_annotations: {summary: team red has used 90% of usd-per-day}
 
   - name: a spike warns, and waking up does not
+    interval: 1m
     input_series:
       - {series: 'enforcer_token_velocity{agent="a"}', values: 100x60 400x10}
       - {series: 'enforcer_token_velocity{agent="b"}', values: 400x5 0x54 400x10}
@@ -41,6 +44,7 @@ tests:
             exp_annotations: {summary: "agent a uses 400 tokens a second, over three times its usual"}
 
   - name: only a daemon that is down counts
+    interval: 1m
     input_series:
       - {series: 'up{job="x",instance="1"}', values: 1 0x20}
       - {series: 'up{job="x",instance="2"}', values: 1 0x20}

@@ -1,5 +1,7 @@
 //! What `explain --json` prints. Fields can be added, but never renamed or removed.
 
+use std::collections::HashMap;
+
 use anyhow::{Context as _, Result};
 use enforcer_common::limit::Shape;
 use enforcer_common::{AccountId, LimitId, Meter};
@@ -9,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{Accounts, AgentStats, Block, TaskStats, blocks};
 use crate::kernel::{Directory, Records};
 use crate::policy::{Agent, Kind, LimitKey, Limits, Name, Policy, Raisable, Scope};
-use crate::quota::{Deed, Now, Order, Store as _, Target};
+use crate::quota::{Deed, Now, Order, Source, Store as _, Target};
 use crate::text::in_dollars;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -38,7 +40,7 @@ pub(crate) struct Term {
     pub(crate) granted: f64,
     /// A path in the policy, or else words.
     pub(crate) origin: String,
-    /// `None` for a limit on each task or user. Of a rate that hosts share, on this host.
+    /// On all hosts together. `None` for a limit on each task or user.
     pub(crate) left: Option<f64>,
     /// What this host can use of it without asking the store.
     pub(crate) lease: Option<f64>,
@@ -48,11 +50,13 @@ pub(crate) struct Term {
 }
 
 impl Accounts {
+    /// `elsewhere` is what other hosts use of each limit.
     pub(crate) fn explain(
         &mut self,
         policy: &Policy,
         name: &Name,
         agent: &Agent,
+        elsewhere: &HashMap<Source, u64>,
         now: Now,
     ) -> Result<Explanation> {
         let stats = self.books().stats(Some(name), now)?.agents.pop();
@@ -71,9 +75,10 @@ impl Accounts {
         let all = policy.limits_of(std::iter::once((name, agent)));
         let all = all.chain(unlisted.iter().map(|(scope, limits)| (scope.clone(), limits)));
         let scopes = Vec::from_iter(all.filter(|(scope, _)| applies(scope)));
+        let inquiry = Inquiry { accounts: self, policy, is_metered, elsewhere, now };
         let mut limits = Vec::new();
         for (scope, written) in &scopes {
-            limits.extend(self.terms_of(policy, scope, written, is_metered, now)?);
+            limits.extend(inquiry.terms_of(scope, written)?);
         }
         for (key, quota) in
             policy.users.limits_of_any().iter().filter(|_| is_metered).flat_map(|it| it.iter())
@@ -119,63 +124,63 @@ impl Accounts {
             tasks: None,
         })
     }
+}
 
-    fn terms_of(
-        &self,
-        policy: &Policy,
-        scope: &Scope,
-        written: &Limits,
-        is_metered: bool,
-        now: Now,
-    ) -> Result<Vec<Term>> {
+/// What every limit of one agent is looked at with.
+struct Inquiry<'a> {
+    accounts: &'a Accounts,
+    policy: &'a Policy,
+    is_metered: bool,
+    elsewhere: &'a HashMap<Source, u64>,
+    now: Now,
+}
+
+impl Inquiry<'_> {
+    fn terms_of(&self, scope: &Scope, written: &Limits) -> Result<Vec<Term>> {
+        let Accounts { records, directory, raises, .. } = self.accounts;
         let (limits, id) =
-            (self.in_force(scope, written), self.directory.find(scope).unwrap_or_default());
+            (self.accounts.in_force(scope, written), directory.find(scope).unwrap_or_default());
         let origin = |key: &str| match limits.origin_of(key) {
             Some(origin) => origin,
             None if scope.kind == Kind::AccountModel => "announced by the provider",
             None => "built in",
         };
         let term = |key: Raisable, amount| {
-            let granted = self.raises.get(scope).and_then(|it| it.get(&key)).copied().unwrap_or(0);
-            let less = if has_headroom(policy, scope, key) { ", less headroom" } else { "" };
+            let granted = raises.get(scope).and_then(|it| it.get(&key)).copied().unwrap_or(0);
+            let less = if has_headroom(self.policy, scope, key) { ", less headroom" } else { "" };
             let origin = format!("{}{less}", origin(&key.to_string()));
-            Term {
-                granted: number(granted, key.meter()),
-                ..Term::new(key, scope, number(amount, key.meter()), &origin)
-            }
+            let [granted, amount] = [granted, amount].map(|it| number(it, key.meter()));
+            Term { granted, ..Term::new(key, scope, amount, &origin) }
         };
         let mut terms = Vec::new();
-        for own in Directory::own(&self.records, id)? {
-            let limit = self.records.limit(own)?;
-            terms.push(self.with_state(
-                term(Raisable::Limit(Records::key_of(limit)), limit.rate.get()),
-                own,
-                now,
-            )?);
+        for own in Directory::own(records, id)? {
+            let limit = records.limit(own)?;
+            let key = Raisable::Limit(Records::key_of(limit));
+            terms.push(self.with_state(term(key, limit.rate.get()), own)?);
         }
-        if is_metered {
-            terms.extend(
-                limits
-                    .concurrency()
-                    .map(|most| self.with_seats(term(Raisable::Concurrency, most), id)),
-            );
-            let caps = limits.caps.iter();
-            terms.extend(caps.map(|(cap, most)| {
+        if self.is_metered {
+            let seats = limits.concurrency().map(|most| term(Raisable::Concurrency, most));
+            terms.extend(seats.map(|term| self.with_seats(term, id)));
+            terms.extend(limits.caps.iter().map(|(cap, most)| {
                 Term::new(cap, scope, number(most, cap.meter()), origin(cap.key()))
             }));
         }
         Ok(terms)
     }
 
-    fn with_state(&self, term: Term, id: LimitId, now: Now) -> Result<Term> {
-        let (limit, wait) = (self.records.limit(id)?, self.records.wait(id, now.boot)?);
-        let left = match limit.shape() {
-            Shape::Allowance => limit.reach().saturating_sub(limit.held.get()),
-            _ => limit.supply(self.records.find_ring(id), now.boot, now.boot),
+    fn with_state(&self, term: Term, id: LimitId) -> Result<Term> {
+        let (records, now) = (&self.accounts.records, self.now);
+        let (limit, wait) = (records.limit(id)?, records.wait(id, now.boot)?);
+        let taken = match limit.shape() {
+            Shape::Allowance => limit.held.get(),
+            _ => {
+                let free = limit.supply(records.find_ring(id), now.boot, now.boot);
+                limit.capacity().saturating_sub(free) + self.used_elsewhere(Source::Limit(id))
+            }
         };
         let renews_at = blocks::renewal(limit).filter(|_| limit.shape() == Shape::Allowance);
         Ok(Term {
-            left: Some(number(left, limit.meter())),
+            left: Some(number(limit.reach().saturating_sub(taken), limit.meter())),
             lease: limit.lease().is_on().then(|| number(limit.capacity(), limit.meter())),
             renews_at,
             blocks: wait.is_some(),
@@ -185,9 +190,14 @@ impl Accounts {
     }
 
     fn with_seats(&self, term: Term, id: AccountId) -> Term {
-        let under_way = self.records.find_account(id).map_or(0, |it| it.under_way.get());
-        let left = (term.amount - under_way as f64).max(0.0);
+        let here = self.accounts.records.find_account(id).map_or(0, |it| it.under_way.get());
+        let left =
+            (term.amount - (here + self.used_elsewhere(Source::Concurrency(id))) as f64).max(0.0);
         Term { left: Some(left), blocks: left == 0.0, ..term }
+    }
+
+    fn used_elsewhere(&self, source: Source) -> u64 {
+        self.elsewhere.get(&source).copied().unwrap_or(0)
     }
 }
 

@@ -15,18 +15,17 @@ use crate::policy::{Policy, Scope};
 use crate::quota::{
     Bill, Bound, Call, Desk, Hold, Host, Now, Outcome, Pool, Source, Store, configure_leased,
 };
+use crate::text::count;
 
 const START: Nanos = Nanos::from_secs(1000);
 const TICK: Nanos = Nanos::from_millis(100);
 const AGENT: AccountId = AccountId(1);
-const LIMIT: LimitId = LimitId(1);
 const CENT: u64 = 10_000_000;
 
 #[derive(Default)]
 struct Maps {
     accounts: [Account; 3],
-    limit: Limit,
-    ring: Ring,
+    limits: Vec<(Limit, Ring)>,
 }
 
 impl Store for Maps {
@@ -34,12 +33,12 @@ impl Store for Maps {
         self.accounts.get(id.0 as usize)
     }
 
-    fn find_limit(&self, _: LimitId) -> Option<&Limit> {
-        Some(&self.limit)
+    fn find_limit(&self, id: LimitId) -> Option<&Limit> {
+        Some(&self.limits.get(id.0 as usize - 1)?.0)
     }
 
-    fn find_ring(&self, _: LimitId) -> Option<&Ring> {
-        Some(&self.ring)
+    fn find_ring(&self, id: LimitId) -> Option<&Ring> {
+        Some(&self.limits.get(id.0 as usize - 1)?.1)
     }
 }
 
@@ -111,32 +110,36 @@ struct Fleet {
 }
 
 impl Fleet {
-    /// The org has the one limit `limit`. Demand falls with a host's rank, and adds up to `calls` a second.
-    fn new(seed: u64, hosts: usize, limit: &str, calls: f64) -> Self {
+    /// The org has `limits`. Demand falls with a host's rank, and adds up to `calls` a second.
+    fn new(seed: u64, hosts: usize, limits: &str, calls: f64) -> Self {
         let policy = format!(
-            "store: {{url: 'redis://store', host-timeout: 10s}}\norg: {{limits: {{{limit}}}}}"
+            "store: {{url: 'redis://store', host-timeout: 10s}}\norg: {{limits: {{{limits}}}}}"
         );
         let policy = Policy::parse(&policy).unwrap();
-        let (key, quota) = policy.org.iter().next().unwrap();
         let (mut random, now) = (
             fastrand::Rng::with_seed(seed),
             Now { boot: START, wall: Timestamp::from_second(1_798_000_000).unwrap() },
         );
         let weights: f64 = (1..=hosts).map(|rank| 1.0 / rank as f64).sum();
         let node = |rank| {
-            let maps = Maps::default();
-            maps.limit.label(quota.shape(key), key.meter, key.period);
-            configure_leased(&maps.limit, key, quota, now);
-            maps.accounts[1].applied[0].set(LIMIT.0);
-            maps.accounts[1].applied_end.set(1);
+            let (mut maps, mut leases) = (Maps::default(), Vec::new());
+            for (id, (key, quota)) in (1..).zip(policy.org.iter()) {
+                let limit = Limit::default();
+                limit.label(quota.shape(key), key.meter, key.period);
+                configure_leased(&limit, key, quota, now);
+                let pool = Pool::of(&Scope::org(), &limit, jiff::civil::date(2026, 12, 23));
+                leases.push((pool, Source::Limit(LimitId(id)), true));
+                maps.limits.push((limit, Ring::default()));
+                maps.accounts[1].applied[id as usize - 1].set(id);
+                maps.accounts[1].applied_end.set(id);
+            }
             let mut member = Member::new(
                 None,
                 policy.store.clone().unwrap(),
                 format!("node-{rank}"),
                 random.fork(),
             );
-            let pool = Pool::of(&Scope::org(), &maps.limit, jiff::civil::date(2026, 12, 23));
-            member.leases.cover([(pool, Source::Limit(LIMIT), true)], |_| true);
+            member.leases.cover(leases, |_| true);
             Node {
                 maps,
                 desk: Desk::new(random.fork()),
@@ -248,6 +251,17 @@ impl Fleet {
             + self.nodes.iter().flat_map(|it| &it.under_way).map(|it| it.1.amount.usd).sum::<u64>()
     }
 
+    /// Prints what each host has cost the store in a second, and returns the exchanges.
+    fn show_load(&mut self) -> f64 {
+        let host_seconds = self.nodes.len() as f64 * (self.now.boot - START).0 as f64 / 1e9;
+        let [commands, exchanges, micros] = self.store.work().map(|all| all / host_seconds);
+        let limits = count(self.nodes[0].maps.limits.len() as u64, "limit");
+        println!(
+            "a host with {limits}: {exchanges:.1} exchanges, {commands:.0} commands and {micros:.0} µs a second"
+        );
+        exchanges
+    }
+
     fn most_within(&self, span: Nanos) -> usize {
         let within = |(first, &at): (usize, &Nanos)| {
             self.admitted[first..].partition_point(|&it| it - at < span)
@@ -270,17 +284,19 @@ fn a_thousand_simulated_hosts_hold_a_cap_and_use_nine_tenths_of_it() {
         fleet.run(1);
         assert!(fleet.billed_at_most() <= CAP, "{} after {second} s", fleet.billed_at_most());
     }
-    let ([commands, exchanges, micros], host_seconds) =
-        (fleet.store.work(), 1000.0 * SECONDS as f64);
-    println!(
-        "{:.1}% of the cap in {} calls; for each host and second {:.1} exchanges, {:.0} commands and {:.0} µs",
-        fleet.billed as f64 / CAP as f64 * 100.0,
-        fleet.admitted.len(),
-        exchanges / host_seconds,
-        commands / host_seconds,
-        micros / host_seconds,
-    );
-    assert!(fleet.billed >= CAP / 10 * 9);
+    let used = fleet.billed as f64 / CAP as f64;
+    println!("1,000 hosts used {:.1}% of the cap, in {} calls", used * 100.0, fleet.admitted.len());
+    assert!(used >= 0.9 && fleet.show_load() < 3.0);
+}
+
+#[test]
+#[ignore = "needs root and Valkey"]
+fn simulated_hosts_with_many_busy_limits_make_no_more_exchanges() {
+    let periods = ["second", "minute", "hour", "day", "month"];
+    let limits = periods.map(|it| format!("usd-per-{it}: 1M, requests-per-{it}: 1M")).join(", ");
+    let mut fleet = Fleet::new(3, 50, &limits, 500.0);
+    fleet.run(20);
+    assert!(fleet.admitted.len() > 9500 && fleet.show_load() < 3.0);
 }
 
 #[test]

@@ -139,6 +139,22 @@ impl Pages {
     }
 }
 
+impl Served {
+    /// OpenTelemetry's word for a provider of the policy, if it has another.
+    pub(crate) fn provider_called(name: &Name) -> Name {
+        let known = match name.as_str() {
+            "azure" => "azure.ai.openai",
+            "bedrock" | "bedrock-mantle" => "aws.bedrock",
+            "gemini" => "gcp.gemini",
+            "vertex" => "gcp.vertex_ai",
+            "mistral" => "mistral_ai",
+            "xai" => "x_ai",
+            _ => return name.clone(),
+        };
+        Name::new(known).unwrap_or_else(|_| name.clone())
+    }
+}
+
 impl Line {
     pub(crate) fn of(agent: &Name) -> Self {
         Self { agent: agent.clone(), user: None, task: None, model: None, cause: None }

@@ -138,7 +138,7 @@ impl Metrics {
                 let all = [("agent", name), ("team", team)].into_iter().chain(more.iter().copied());
                 Labels::from_iter(all.map(|(key, value)| (key, value.into())))
             };
-            sheet.add_agent(agent, &with);
+            sheet.add_agent(agent, with);
             let tally = tallies.get(&agent.name).cloned().unwrap_or_default();
             let breakers =
                 ["hammering", "backoff"].into_iter().chain(Runaway::ALL.map(Runaway::key));
@@ -243,7 +243,7 @@ impl Metrics {
 }
 
 impl Sheet {
-    fn add_agent(&mut self, agent: &AgentPulse, with: &dyn Fn(&[(&'static str, &str)]) -> Labels) {
+    fn add_agent(&mut self, agent: &AgentPulse, with: impl Fn(&[(&'static str, &str)]) -> Labels) {
         let counted = |counter| agent.counters.get(counter);
         for (outcome, calls) in [
             ("admitted", counted(Counted::RequestsAdmitted)),

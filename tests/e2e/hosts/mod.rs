@@ -1,6 +1,7 @@
 //! Several daemons and a real Valkey. Every client's API key is `KEY`.
 
 mod budgets;
+mod chart;
 mod orders;
 mod rates;
 mod store;

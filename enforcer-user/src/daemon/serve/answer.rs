@@ -89,7 +89,9 @@ impl Daemon {
         let agent = engine.agents.get(name).with_context(|| {
             format!("agent {name} is not running on this host now; `enforcer stats` has its totals")
         })?;
-        let explanation = engine.accounts.explain(&engine.source.policy, name, agent, now)?;
+        let elsewhere = engine.liaison.as_ref().map(|it| it.member.leases.used_elsewhere());
+        let (policy, elsewhere) = (&engine.source.policy, elsewhere.unwrap_or_default());
+        let explanation = engine.accounts.explain(policy, name, agent, &elsewhere, now)?;
         let report =
             engine.metering.proxy.as_ref().and_then(|it| it.report_on_tasks(now.boot).remove(name));
         Ok(Explanation { tasks: report.map(|it| TaskStats::of(it, now)), ..explanation })

@@ -209,6 +209,11 @@ impl Leases {
         }
     }
 
+    /// What other hosts were using of each limit when the store last said.
+    pub(crate) fn used_elsewhere(&self) -> HashMap<Source, u64> {
+        self.open.values().map(|lease| (lease.source, lease.grant.others)).collect()
+    }
+
     /// For a host that goes on under another id, of which the store knows nothing.
     pub(crate) fn disown(&mut self) {
         for lease in self.open.values_mut() {

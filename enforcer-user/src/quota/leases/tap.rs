@@ -10,7 +10,7 @@ use crate::quota::setting::share_bucket;
 use crate::quota::{Desk, Now, Store};
 
 /// Where a lease is spent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Source {
     Limit(LimitId),
     Concurrency(AccountId),
