@@ -42,6 +42,11 @@ store:
   storage: {size: 2Gi, className: ""}
   resources:
     requests: {cpu: 100m, memory: 256Mi}
+  # Agents are refused once their node's lease is spent, so put it where nodes are seldom drained.
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations: []
+  affinity: {}
 
 alerts:
   # A Secret whose key `webhook` has the address to post alerts to, mounted at /etc/enforcer-alerts.

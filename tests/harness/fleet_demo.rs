@@ -95,12 +95,13 @@ pub fn run(picture_file: Option<&Path>) -> Result<()> {
     show(&nodes[0], "history")?;
     show(&nodes[0], "report --fleet --by team,agent --show spend")?;
 
-    println!("Now a daemon is killed, and the store too.");
+    println!("Now one host is suspended, another's daemon is killed, and the store too.");
+    nodes[1].run("suspend --for 1m")?;
+    let await_data = |query| wait_for(query, || prometheus.has_data(query).ok().filter(|&it| it));
+    await_data("enforcer_enforcing == 0")?;
     nodes[2].kill();
     store.kill();
-    wait_for("that to show", || {
-        prometheus.has_data("enforcer_store_up == 0").ok().filter(|&it| it)
-    })?;
+    await_data("enforcer_store_up == 0")?;
     std::thread::sleep(Duration::from_secs(1));
     for (queries, whose) in prometheus.shipped_queries()?.iter().zip(["the dashboard", "the rules"])
     {

@@ -55,3 +55,22 @@ tests:
         exp_alerts:
           - exp_labels: {job: x, instance: "1", severity: critical}
             exp_annotations: {summary: the daemon on 1 does not answer}
+
+  - name: a store that is away is one alert, and not one for each host
+    interval: 1m
+    input_series:
+      - {series: 'enforcer_store_up{instance="1"}', values: 0x10}
+      - {series: 'enforcer_store_up{instance="2"}', values: 0x10}
+      - {series: 'enforcer_enforcing{instance="1"}', values: 0x10}
+      - {series: 'enforcer_enforcing{instance="3"}', values: 0x10}
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: EnforcerStoreUnreachable
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: "the store is out of reach for 2 of the hosts, whose leases of budgets will run out"}
+      - eval_time: 6m
+        alertname: EnforcerNotEnforcing
+        exp_alerts:
+          - exp_labels: {instance: "3", severity: critical}
+            exp_annotations: {summary: "the policy is not fully in force on 3; see `enforcer status`"}

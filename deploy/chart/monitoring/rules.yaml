@@ -70,7 +70,7 @@ groups:
           summary: "the daemon on {{ $labels.instance }} does not answer"
 
       - alert: EnforcerNotEnforcing
-        expr: enforcer_enforcing == 0
+        expr: enforcer_enforcing == 0 unless enforcer_store_up == 0
         for: 5m
         labels: {severity: critical}
         annotations:

@@ -40,7 +40,11 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      nodeSelector: {kubernetes.io/os: linux}
+      {{- range $name := list "nodeSelector" "tolerations" "affinity" }}
+      {{- with get $.Values.store $name }}
+      {{ $name }}: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- end }}
       {{- with .Values.priorityClassName }}
       priorityClassName: {{ . }}
       {{- end }}

@@ -16,7 +16,7 @@ use super::unlisted::Unlisted;
 use crate::kernel::{Directory, Records};
 use crate::ledger::{Ledger, Spend, Standing};
 use crate::policy::{Agent, Condition, Kind, Limits, Name, Policy, Scope};
-use crate::quota::{Breaker, Calendar, Now, Orders, Raises, Target, applied, spent_by};
+use crate::quota::{Breaker, Calendar, Now, Order, Orders, Raises, Target, applied, spent_by};
 
 /// A packet held for longer may not be sent again before TCP gives up.
 const LONGEST_HOLD: Nanos = Nanos::from_secs(60);
@@ -34,6 +34,10 @@ pub(crate) struct Accounts {
     paused: BTreeSet<Target>,
     /// When the kernel's clock stood at zero, by the store's. Days and months go by that clock.
     pub(crate) booted: Option<Nanos>,
+    /// Limits are shared with other hosts, from the next [`Self::provision`] on.
+    pub(crate) is_leasing: bool,
+    /// Orders that the ledger could not take.
+    pub(crate) unrecorded: Vec<Order>,
     zone: TimeZone,
     /// The scopes of the policy and of the runs.
     pub(super) in_use: BTreeSet<Scope>,
@@ -59,6 +63,8 @@ impl Accounts {
             raises: Raises::new(),
             paused: BTreeSet::new(),
             booted: None,
+            is_leasing: false,
+            unrecorded: Vec::new(),
             zone: zone.clone(),
             in_use: BTreeSet::new(),
             fleeting: BTreeSet::new(),
@@ -114,6 +120,10 @@ impl Accounts {
 
     pub(crate) fn fold(&mut self, now: Now) -> Result<Vec<Spend>> {
         let (zone, now) = (self.zone.clone(), self.dated(now));
+        while let Some(order) = self.unrecorded.last().cloned() {
+            self.books().record(&order)?;
+            self.unrecorded.pop();
+        }
         self.books().fold(&zone, now)
     }
 
@@ -128,7 +138,7 @@ impl Accounts {
         if outcome.is_err() {
             // Limits that were set up but bind nobody are free again.
             self.directory = Directory::adopt(&self.records)?;
-            self.directory.is_leasing = policy.store.is_some();
+            self.directory.is_leasing = self.is_leasing;
         }
         outcome
     }
@@ -139,7 +149,7 @@ impl Accounts {
         agents: &BTreeMap<Name, Agent>,
         now: Now,
     ) -> Result<()> {
-        self.directory.is_leasing = policy.store.is_some();
+        self.directory.is_leasing = self.is_leasing;
         self.raises = self.orders.raises(now.wall);
         policy.limits_of(agents.iter()).try_for_each(|(scope, _)| self.recall(&scope))?;
         self.books().enrol(agents.iter().map(|(name, agent)| (name, agent.team.as_ref())))?;

@@ -57,6 +57,9 @@ pub(crate) struct Block {
     pub(crate) lifts_at: Option<Timestamp>,
     /// What stands in the way, in words.
     pub(crate) message: String,
+    /// This host has no more of the limit than its lease.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) store_unreachable: bool,
 }
 
 impl Block {
@@ -263,9 +266,11 @@ impl Block {
         let is_held = key.meter.is_estimated() && account.mode().is_metered();
         let estimated =
             if key.meter.is_estimated() && !is_held { ", as estimated from bytes" } else { "" };
+        let is_cut_off = limit.lease().prospect().is_cut_off;
+        let store_unreachable = is_cut_off && limit.capacity() < limit.reach();
         let (reason, lifts_at, state) = match limit.shape() {
             _ if limit.rate.get() == 0 => (Reason::Budget, None, "admits nothing".into()),
-            Shape::Allowance if limit.attainable() < limit.reach() => {
+            Shape::Allowance if store_unreachable => {
                 let state =
                     "cannot be drawn on: this host's lease is spent, and the store is out of reach";
                 (Reason::Budget, None, state.into())
@@ -275,13 +280,18 @@ impl Block {
                 (Reason::Budget, renewal(limit), format!("has {left} left, {TOO_LITTLE}"))
             }
             Shape::Allowance => (Reason::Budget, renewal(limit), format!("is spent{estimated}")),
+            _ if store_unreachable => {
+                let state =
+                    "is used as far as this host's share goes, and the store is out of reach";
+                (Reason::Rate, now.to_wall(until), state.into())
+            }
             _ if until == Nanos::FOREVER => (Reason::Budget, None, format!("is {TOO_LITTLE}")),
             Shape::Bucket | Shape::Window => {
                 (Reason::Rate, now.to_wall(until), format!("is reached{estimated}"))
             }
         };
-        Ok(Self::other(reason, lifts_at, format!("{key} {rate} of {scope} {state}"))
-            .about(key, scope))
+        let block = Self::other(reason, lifts_at, format!("{key} {rate} of {scope} {state}"));
+        Ok(Self { store_unreachable, ..block.about(key, scope) })
     }
 
     fn about(self, limit: impl ToString, scope: String) -> Self {
@@ -289,7 +299,14 @@ impl Block {
     }
 
     fn other(reason: Reason, lifts_at: Option<Timestamp>, message: String) -> Self {
-        Self { reason, limit: None, scope: None, lifts_at: lifts_at.and_then(next_second), message }
+        Self {
+            reason,
+            limit: None,
+            scope: None,
+            lifts_at: lifts_at.and_then(next_second),
+            message,
+            store_unreachable: false,
+        }
     }
 }
 

@@ -4,14 +4,41 @@ use std::collections::{BTreeMap, HashSet};
 
 use anyhow::Result;
 use enforcer_common::account::Counter;
-use enforcer_common::limit::{Prospect, Shape};
+use enforcer_common::limit::Shape;
 use enforcer_common::{AccountId, LimitId, Meter, Period};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
 use super::{Accounts, Books, blocks};
 use crate::kernel::Records;
 use crate::policy::Scope;
-use crate::quota::{Calendar, Now, applied};
-use crate::telemetry::Budget;
+use crate::quota::{Calendar, Now, applied, expect_more};
+use crate::text::{dollars, in_dollars};
+
+/// A limit for a day or a month. Money is in billionths of a dollar.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Budget {
+    pub(crate) scope: Scope,
+    pub(crate) limit: String,
+    pub(crate) is_money: bool,
+    pub(crate) cap: u64,
+    /// On all hosts.
+    pub(crate) spent: u64,
+    pub(crate) is_estimated: bool,
+    pub(crate) renews_at: Option<Timestamp>,
+}
+
+impl Budget {
+    pub(crate) const WARNING: f64 = 0.8;
+
+    pub(crate) fn share(&self) -> f64 {
+        self.spent as f64 / self.cap.max(1) as f64
+    }
+
+    pub(crate) fn show(&self, amount: u64) -> String {
+        if self.is_money { dollars(in_dollars(amount)) } else { amount.to_string() }
+    }
+}
 
 impl Accounts {
     /// Those of which at least `share` is spent.
@@ -85,11 +112,8 @@ impl Books<'_> {
                     owner.and_then(|owner| usage.get(&owner)).map_or(0, |u| u.on(limit.meter()));
                 let left = limit.rate.get().cast_signed().saturating_sub_unsigned(used);
                 if limit.lease().is_on() {
-                    let (lease, before) = (limit.lease(), limit.lease().prospect());
-                    lease.outer.set(left.try_into().unwrap_or(0));
-                    // A call that comes before the new lease waits for it.
-                    lease
-                        .set(Some(Prospect { can_grow: left > 0 && !before.is_cut_off, ..before }));
+                    limit.lease().outer.set(left.try_into().unwrap_or(0));
+                    expect_more(limit.lease());
                     limit.origin().set(spent.wrapping_sub(used));
                 }
                 limit.allowance.refill(spent, if limit.lease().is_on() { 0 } else { left });

@@ -40,7 +40,7 @@ pub(crate) struct Term {
     pub(crate) granted: f64,
     /// A path in the policy, or else words.
     pub(crate) origin: String,
-    /// On all hosts together. `None` for a limit on each task or user.
+    /// On all hosts together. `None` for a limit on each task or user, or that only other hosts use.
     pub(crate) left: Option<f64>,
     /// What this host can use of it without asking the store.
     pub(crate) lease: Option<f64>,
@@ -178,9 +178,10 @@ impl Inquiry<'_> {
                 limit.capacity().saturating_sub(free) + self.used_elsewhere(Source::Limit(id))
             }
         };
+        let is_known = !limit.lease().is_on() || self.elsewhere.contains_key(&Source::Limit(id));
         let renews_at = blocks::renewal(limit).filter(|_| limit.shape() == Shape::Allowance);
         Ok(Term {
-            left: Some(number(limit.reach().saturating_sub(taken), limit.meter())),
+            left: is_known.then(|| number(limit.reach().saturating_sub(taken), limit.meter())),
             lease: limit.lease().is_on().then(|| number(limit.capacity(), limit.meter())),
             renews_at,
             blocks: wait.is_some(),

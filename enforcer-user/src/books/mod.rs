@@ -7,6 +7,7 @@ mod accounts;
 mod blocks;
 mod budgets;
 mod explanation;
+mod leases;
 mod merge;
 mod pauses;
 mod reclaim;
@@ -25,6 +26,7 @@ use jiff::tz::TimeZone;
 
 pub(crate) use accounts::Accounts;
 pub(crate) use blocks::{Block, Reason};
+pub(crate) use budgets::Budget;
 pub(crate) use explanation::{Explanation, Term};
 pub(crate) use shared::SharedStats;
 pub(crate) use stats::{AgentStats, HostStats, LastRefusal, Requests, Stats, ToolStats};
@@ -60,9 +62,18 @@ impl<'a> Books<'a> {
             records: records.as_ref(),
             accounts: &accounts.into_iter().flatten().collect(),
             standings: &mut ledger.standings()?,
-            orders: &mut ledger.orders(Timestamp::now())?,
+            orders: &mut ledger.orders(ledger.by_the_store(Timestamp::now())?)?,
             ledger: &ledger,
         })
+    }
+
+    /// By the clock that orders go by.
+    pub(crate) fn now(&self) -> Result<Timestamp> {
+        self.ledger.by_the_store(Timestamp::now())
+    }
+
+    pub(crate) fn has_account(&self, scope: &Scope) -> bool {
+        self.accounts.contains_key(scope)
     }
 
     /// Copies what the kernel has counted into the ledger, and returns that.

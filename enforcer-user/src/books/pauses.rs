@@ -23,6 +23,9 @@ impl Books<'_> {
             {
                 vec![deed, Deed::Resume { target: Target::Emergency }]
             }
+            deed @ Deed::Emergency { .. } => {
+                vec![deed, Deed::Pause { target: Target::Emergency, isolate: false }]
+            }
             deed @ (Deed::Pause { target: Target::Task(_), .. } | Deed::Grant { .. }) => {
                 let most = Orders::MOST;
                 ensure!(
@@ -44,7 +47,7 @@ impl Books<'_> {
             Deed::Pause { target, .. } => (Some(target), None),
             Deed::Resume { target } => (Some(target), Some(target)),
             Deed::ResetBreakers { target } => (None, Some(target)),
-            Deed::Grant { .. } | Deed::Revoke { .. } => (None, None),
+            Deed::Grant { .. } | Deed::Revoke { .. } | Deed::Emergency { .. } => (None, None),
         };
         let own = own.and_then(|it| if let Target::Agent(name) = it { Some(name) } else { None });
         self.settle_pauses(own, now);
@@ -53,16 +56,21 @@ impl Books<'_> {
                 Breaker::close(&account.gate);
             }
         }
-        let store = |books: &mut Self| {
-            if let Some(scope) = own.and_then(|agent| books.known_agent(agent).ok()) {
-                let paused = books.own_pause(&scope.name);
-                books.standings.entry(scope.clone()).or_default().paused = paused;
-                books.ledger.set_paused(&scope, paused)?;
-            }
-            books.ledger.add_order(order)
-        };
-        store(self)
-            .map_err(|error| error.context("done in the kernel, but it will not outlast a reboot"))
+        self.record(order).map_err(|error| {
+            error.context("done in the kernel, but a restart undoes it until it is in the ledger")
+        })
+    }
+
+    pub(super) fn record(&mut self, order: &Order) -> Result<()> {
+        if let Deed::Pause { target, .. } | Deed::Resume { target } = &order.deed
+            && let Target::Agent(agent) = target
+            && let Ok(scope) = self.known_agent(agent)
+        {
+            let paused = self.own_pause(agent);
+            self.standings.entry(scope.clone()).or_default().paused = paused;
+            self.ledger.set_paused(&scope, paused)?;
+        }
+        self.ledger.add_order(order)
     }
 
     /// Whether an order for `target` is about the agent.
@@ -110,10 +118,8 @@ impl Books<'_> {
 
     /// The accounts of agents and of their purses, each with the agent's name.
     pub(crate) fn callers(&self) -> impl Iterator<Item = (Name, &Account)> {
-        self.accounts.iter().filter_map(|(scope, &id)| {
-            let own = (scope.kind == Kind::Agent).then(|| scope.name.clone());
-            let agent = own.or_else(|| Some(scope.as_purse()?.0))?;
-            Some((agent, self.records?.account(id).ok()?))
-        })
+        self.accounts
+            .iter()
+            .filter_map(|(scope, &id)| Some((scope.caller()?, self.records?.account(id).ok()?)))
     }
 }

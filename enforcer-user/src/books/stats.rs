@@ -220,6 +220,14 @@ impl Books<'_> {
     }
 }
 
+impl Stats {
+    /// The keys of the scope's limits that bind some agent.
+    pub(crate) fn limits_of(&self, scope: &Scope) -> impl Iterator<Item = &str> {
+        let (all, scope) = (self.agents.iter().flat_map(|it| &it.limits), scope.to_string());
+        all.filter(move |it| it.scope == scope).map(|it| it.limit.as_str())
+    }
+}
+
 impl Requests {
     /// What is worth knowing about the metered calls, or about those since `before`.
     pub(crate) fn remarks(&self, before: Option<&Self>) -> Vec<String> {

@@ -1,15 +1,16 @@
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use jiff::Timestamp;
 
+use super::fleet::Fleet;
 use super::{print, tables};
 use crate::books::{Explanation, Reason, TaskStats, Term};
 use crate::control::{self, Request, Unreachable};
 use crate::folders::Folders;
 use crate::kernel::host;
 use crate::policy::Name;
-use crate::text::{dollars, size, span};
+use crate::text::{dollars, list, size, span};
 
 /// Show every limit on an agent, where it came from, what is left, and which one blocks until when
 #[derive(clap::Args)]
@@ -23,13 +24,17 @@ pub(super) struct Args {
 
 pub(super) fn run(folders: &Folders, Args { agent, json }: Args) -> Result<ExitCode> {
     host::require_root()?;
-    let explanation: Explanation = match control::ask(&folders.run_dir, &Request::Explain { agent })
-    {
-        Err(error) if error.is::<Unreachable>() => {
-            anyhow::bail!("{error}; without one, `enforcer stats` says what holds an agent back")
+    let request = Request::Explain { agent: agent.clone() };
+    let explanation: Explanation = control::ask(&folders.run_dir, &request).map_err(|error| {
+        if error.is::<Unreachable>() {
+            return anyhow!("{error}; without one, `enforcer stats` says what holds an agent back");
         }
-        answer => answer?,
-    };
+        let fleet = Fleet::find(folders).ok().flatten();
+        match fleet.and_then(|it| it.hosts_of(&agent).ok()).filter(|hosts| !hosts.is_empty()) {
+            Some(hosts) => anyhow!("agent {agent} is not on this host; ask on {}", list(hosts)),
+            None => error,
+        }
+    })?;
     print(if json {
         serde_json::to_string_pretty(&explanation)?
     } else {
@@ -100,6 +105,11 @@ fn row(term: &Term, now: Timestamp) -> [String; 7] {
 /// A pause names its own way out.
 fn way_out(Explanation { agent, blocked_by, .. }: &Explanation) -> Option<String> {
     let block = blocked_by.first()?;
+    if block.store_unreachable {
+        return Some(
+            "suspend --for 10m    # lifts every limit on this host; or mend the store".into(),
+        );
+    }
     let quoted = |name: &str| shlex::try_quote(name).ok().map(String::from);
     let whose = match block.scope.as_deref().and_then(|scope| scope.split_once(' ')) {
         None => quoted(agent.as_str())?,

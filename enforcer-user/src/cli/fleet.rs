@@ -63,6 +63,14 @@ impl Fleet {
         Ok(Pulse::merge(peers.filter_map(|peer| Some(peer.view?.0))))
     }
 
+    pub(super) fn hosts_of(&self, agent: &Name) -> Result<Vec<Name>> {
+        let has_it = |pulse: &Pulse| pulse.agents.iter().any(|it| it.name == *agent);
+        let peers = self.gather::<Pulse>(View::Pulse, STALE)?.into_iter();
+        let with_it =
+            peers.filter(|it| it.is_alive && it.view.as_ref().is_some_and(|it| has_it(&it.0)));
+        Ok(with_it.map(|it| it.node).collect())
+    }
+
     /// Has the hosts send their latest rows.
     pub(super) fn refresh(&self) -> Result<()> {
         warn_of_silent(self.stats()?.hosts.as_deref());

@@ -3,8 +3,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::{Arg, ArgGroup, ArgMatches, Command};
-use jiff::Timestamp;
 
+use super::fleet::{self, Fleet};
 use super::orders::{self, Signing};
 use crate::books::Books;
 use crate::folders::Folders;
@@ -74,9 +74,7 @@ struct Amounts(Vec<(Raisable, u64)>);
 
 pub(super) fn run(folders: &Folders, args: Args) -> Result<ExitCode> {
     let (scope, signature) = (args.whose.scope(), args.signing.sign()?);
-    if scope.kind == Kind::Agent {
-        orders::find_agent(folders, &scope.name)?;
-    }
+    check_elsewhere(folders, &scope, &args.amounts)?;
     for (limit, amount) in args.amounts.0 {
         let deed = Deed::Grant { scope: scope.clone(), limit, amount };
         orders::give(folders, deed, Some(args.lasts), signature.clone())?;
@@ -89,7 +87,7 @@ pub(super) fn revoke(folders: &Folders, args: RevokeArgs) -> Result<ExitCode> {
     host::require_root()?;
     let (scope, signature) = (args.whose.scope(), args.signing.sign()?);
     let raised =
-        Books::with(folders, |books| Ok(books.orders.raises(Timestamp::now()).remove(&scope)))?;
+        Books::with(folders, |books| Ok(books.orders.raises(books.now()?).remove(&scope)))?;
     let raised = raised.unwrap_or_default().into_keys();
     let limits = Vec::from_iter(raised.filter(|key| args.limit.is_none_or(|only| only == *key)));
     let of = args.limit.map(|key| format!(" of {key}")).unwrap_or_default();
@@ -104,6 +102,28 @@ pub(super) fn revoke(folders: &Folders, args: RevokeArgs) -> Result<ExitCode> {
     }
     orders::warn_if_alone(folders);
     Ok(ExitCode::SUCCESS)
+}
+
+/// The daemon checks a grant, but knows only the agents and namespaces on its own host.
+fn check_elsewhere(folders: &Folders, scope: &Scope, Amounts(amounts): &Amounts) -> Result<()> {
+    let fleet =
+        Fleet::find(folders)?.filter(|_| matches!(scope.kind, Kind::Agent | Kind::Namespace));
+    let Some(fleet) = fleet else { return Ok(()) };
+    if Books::with(folders, |books| Ok(books.has_account(scope)))? {
+        return Ok(());
+    }
+    let stats = fleet.stats()?;
+    if scope.kind == Kind::Agent {
+        fleet::find_among(&stats, &scope.name)?;
+    }
+    let known = Vec::from_iter(stats.limits_of(scope));
+    for (limit, _) in amounts {
+        // Stats do not list a concurrency.
+        let is_known =
+            known.iter().any(|it| *it == limit.to_string() || *limit == Raisable::Concurrency);
+        ensure!(is_known, "no host has a {limit} of {scope} to raise");
+    }
+    Ok(())
 }
 
 impl Whose {

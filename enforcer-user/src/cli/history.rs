@@ -1,7 +1,6 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use jiff::Timestamp;
 
 use super::{print, tables};
 use crate::books::Books;
@@ -11,7 +10,8 @@ use crate::quota::Order;
 
 /// List pauses, grants and resets, with who gave each and when
 ///
-/// With a store it has those of every host. Works when the daemon is dead too.
+/// With a store it has those of other hosts too, of which a new host hears only the latest on each
+/// subject. Works when the daemon is dead too.
 #[derive(clap::Args)]
 pub(super) struct Args {
     /// Print JSON
@@ -29,7 +29,7 @@ struct Entry {
 pub(super) fn run(folders: &Folders, args: &Args) -> Result<ExitCode> {
     host::require_root()?;
     let entries: Vec<_> = Books::with(folders, |books| {
-        let in_force = Vec::from_iter(books.orders.in_force(Timestamp::now()));
+        let in_force = Vec::from_iter(books.orders.in_force(books.now()?));
         let entry = |order| Entry { in_force: in_force.contains(&&order), order };
         Ok(books.ledger.history()?.into_iter().map(entry).collect())
     })?;

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use jiff::Timestamp;
 use nix::unistd::{Uid, User};
 
 use super::fleet::{self, Fleet};
@@ -13,8 +12,8 @@ use crate::control::{self, Request, Status};
 use crate::daemon;
 use crate::folders::Folders;
 use crate::kernel::host;
-use crate::policy::{Name, nearest};
-use crate::quota::{Deed, Instruction, Order, Signature, Target};
+use crate::policy::Name;
+use crate::quota::{Deed, Instruction, Order, Signature};
 
 #[derive(clap::Args)]
 pub(super) struct Signing {
@@ -50,7 +49,11 @@ pub(super) fn give(
         if !matches!(instruction.deed, Deed::Pause { .. } | Deed::Resume { .. }) {
             bail!("that takes a running daemon; `enforcer status` says what has become of it");
         }
-        check_team(&books, &instruction.deed)?;
+        if let Deed::Pause { target, .. } = &instruction.deed
+            && let Some((policy, _)) = daemon::policy_in_force(books.ledger)?
+        {
+            target.check(&policy).map_err(anyhow::Error::msg)?;
+        }
         give_alone(folders, &mut books, instruction)
     })?;
     for Order { deed, until, .. } in orders {
@@ -70,7 +73,7 @@ pub(super) fn give_alone(
     books: &mut Books,
     instruction: Instruction,
 ) -> Result<Vec<Order>> {
-    let (now, mut stored) = (Timestamp::now(), Ok(()));
+    let (now, mut stored) = (books.now()?, Ok(()));
     let orders = books.draft(instruction, now)?;
     for order in &orders {
         stored = stored.and(books.obey(order, now));
@@ -110,17 +113,6 @@ pub(super) fn warn_if_alone(folders: &Folders) {
         Err(_) => "a daemon runs here again",
     };
     say(format_args!("warning: this holds on this host alone until {until}"));
-}
-
-fn check_team(books: &Books, deed: &Deed) -> Result<()> {
-    let Deed::Pause { target: Target::Team(team), .. } = deed else { return Ok(()) };
-    match daemon::policy_in_force(books.ledger)? {
-        Some((policy, _)) if !policy.teams.contains_key(team) => {
-            let all = Vec::from_iter(policy.teams.keys());
-            bail!("there is no team {:?}{}", team.as_str(), nearest(team.as_str(), &all))
-        }
-        _ => Ok(()),
-    }
 }
 
 fn read_reason(text: &str) -> Result<Name, String> {

@@ -9,6 +9,7 @@ use tracing::warn;
 
 use super::closer::{Closer, Job};
 use super::duty::Duty;
+use super::history::History;
 use super::liaison::Liaison;
 use super::lookout::Lookout;
 use super::memory::Memory;
@@ -38,6 +39,7 @@ pub(super) struct Engine {
     pub(super) accounts: Accounts,
     /// `None` without a `store`.
     pub(super) liaison: Option<Liaison>,
+    pub(super) history: History,
     pub(super) lookout: Lookout,
     pub(super) placement: Placement,
     pub(super) closer: Closer,
@@ -112,6 +114,7 @@ impl Engine {
         let mut engine = Self {
             host,
             liaison: None,
+            history: History::default(),
             lookout: Lookout::recall(&ledger)?,
             containers: Containers::recall(&ledger)?,
             overlap: Overlap::in_folder(&folders.run_dir),
@@ -239,8 +242,9 @@ impl Engine {
     /// Puts the policy and the runs in force. Running it again changes nothing.
     pub(super) fn apply(&mut self, now: Now) -> Result<()> {
         self.recount(now);
-        // What was spent so far belongs to the teams as they were.
-        self.take_stock(now)?;
+        // What was spent so far belongs to the teams as they were. On a full disk no team can change,
+        // and a grant must still run out.
+        let _ = self.take_stock(now);
         self.join_the_fleet(now)?;
         let policy = &self.source.policy;
         let mut agents = policy.agents.clone();
@@ -265,6 +269,7 @@ impl Engine {
             policy: self.source.text.clone(),
             folder: self.source.folder.clone(),
             runs: self.runs.clone(),
+            has_store: policy.store.is_some(),
         };
         memory.store(&self.accounts.ledger)?;
         self.unshared = self.metering.teller.rearrange(|desk| {

@@ -18,11 +18,18 @@ pub(super) struct Memory {
     /// Where the policy file was.
     pub(super) folder: PathBuf,
     pub(super) runs: Vec<Run>,
+    #[serde(default)]
+    pub(super) has_store: bool,
 }
 
 impl Memory {
     pub(super) fn recall(ledger: &Ledger) -> Result<Self> {
         Ok(ledger.recall(KEY)?.unwrap_or_default())
+    }
+
+    /// Whether a policy is in force that shares nothing with other hosts.
+    pub(super) fn was_alone(&self) -> bool {
+        self.maps != 0 && !self.has_store
     }
 
     pub(super) fn store(&self, ledger: &Ledger) -> Result<()> {

@@ -7,6 +7,7 @@ mod correspondents;
 mod duty;
 mod engine;
 mod handover;
+mod history;
 mod liaison;
 mod lookout;
 mod memory;

@@ -170,7 +170,7 @@ impl Monitor {
         if let Some(setback) =
             after.setback_since(&before).filter(|&it| it != "held" || !awaits_lease)
         {
-            let agent = scope.as_purse().map_or_else(|| name.clone(), |(agent, _)| agent);
+            let agent = scope.caller().unwrap_or_else(|| name.clone());
             self.log(scope, setback, Block::behind_refusals(records, &agent, account, now)?, now);
         }
         Ok(())

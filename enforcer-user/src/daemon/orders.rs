@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use tracing::{error, info};
 
 use super::engine::Engine;
@@ -59,6 +59,7 @@ impl Engine {
         }
         let wall = self.accounts.dated(now).wall;
         let stored = self.accounts.books().obey(order, wall);
+        self.accounts.unrecorded.extend(stored.is_err().then(|| order.clone()));
         info!("{order}");
         let (message, herald) = (order.to_string(), &self.metering.outlets.herald);
         herald.announce(Event::Order { order: order.clone(), message });
@@ -96,30 +97,16 @@ impl Engine {
 
     /// A mistyped name must not pass for an order that was carried out.
     fn check(&self, deed: &Deed) -> Result<()> {
-        let policy = &self.source.policy;
-        let among = |what, name: &Name, all: Vec<&Name>| {
-            ensure!(
-                all.contains(&name),
-                "there is no {what} {:?}{}",
-                name.as_str(),
-                nearest(name.as_str(), &all)
-            );
-            Ok(())
-        };
         match deed {
             // The pause of a team that has left the policy can still be lifted.
             Deed::Resume { target } if self.accounts.orders.last_on(target).is_some() => Ok(()),
             Deed::Pause { target, .. }
             | Deed::Resume { target }
-            | Deed::ResetBreakers { target } => match target {
-                Target::Team(name) => among("team", name, policy.teams.keys().collect()),
-                Target::Provider(name) => {
-                    among("provider", name, policy.providers.keys().collect())
-                }
-                _ => Ok(()),
-            },
+            | Deed::ResetBreakers { target } => {
+                target.check(&self.source.policy).map_err(anyhow::Error::msg)
+            }
             Deed::Grant { scope, limit, .. } => self.check_grant(scope, *limit),
-            Deed::Revoke { .. } => Ok(()),
+            Deed::Revoke { .. } | Deed::Emergency { .. } => Ok(()),
         }
     }
 

@@ -57,7 +57,7 @@ impl Engine {
             let breaker =
                 blocks.iter().find(|it| it.reason == Reason::Breaker && it.scope.is_none());
             pulse.breakers.extend(breaker.map(|_| format!("agent {name}: hammering")));
-            let [lately, today] = self.lookout.chronicle.use_by(name, now.boot);
+            let [lately, today] = self.history.chronicle.use_by(name, now.boot);
             pulse.agents.push(AgentPulse {
                 name: name.clone(),
                 team: agent.team.clone(),

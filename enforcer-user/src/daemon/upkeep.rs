@@ -53,7 +53,8 @@ impl Engine {
                 self.write_history(now)?;
                 self.reclaim(now)
             });
-        let outcome = outcome.and(self.raise_alerts(now));
+        let kept = self.liaison.as_mut().map_or(Ok(()), |it| it.keep(&self.accounts, now));
+        let outcome = outcome.and(kept).and(self.raise_alerts(now));
         self.report(
             Duty::Ledger,
             outcome.context("limits hold, but new spend is only in the kernel"),

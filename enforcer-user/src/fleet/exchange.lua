@@ -12,7 +12,7 @@ if not now then
 end
 
 -- After a loss nothing is granted for this long, in which every host says what it holds.
-local CALM = 3000
+local CALM, LONGEST_CALM = 3000, 30000
 -- A host that holds anything is heard from more often than this.
 local SILENT = 10000
 local SWEEP, SHORT, FORGOTTEN, MOST_NOTICES = 1000, 4000, 35 * 86400000, 500
@@ -211,9 +211,8 @@ for at, ask in ipairs(message.asks) do
 end
 if has_lost then epoch = max(now, epoch + 1, message.epoch + 1) end
 -- A store that nobody has spoken to for a while may be an older copy, which only others can tell.
-if has_lost or is_older(heard_at, CALM) or (message.is_rebuilding and not is_older(calm_at, CALM)) then
-  calm_at = now
-end
+local needs_longer = message.is_rebuilding and not is_older(calm_at, CALM) and not is_older(epoch, LONGEST_CALM)
+if has_lost or is_older(heard_at, CALM) or needs_longer then calm_at = now end
 local is_calm = not is_older(calm_at, CALM)
 redis.call('HSET', META, 'epoch', whole(epoch), 'heard_at', whole(now), 'calm_at', whole(calm_at))
 redis.call('HSET', ROUNDS, host, whole(message.round) .. ' ' .. message.node)

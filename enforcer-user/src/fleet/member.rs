@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Answer, Message, Reply};
 use crate::policy::StoreRule;
-use crate::quota::{Ask, Grant, Host, Leases, Pool, ROUND, Store};
+use crate::quota::{Ask, Grant, Host, Leases, Now, Pool, ROUND, Store};
 
 /// A store that has not answered for this long is unreachable.
 const PATIENCE: Nanos = Nanos::from_secs(3);
@@ -18,7 +18,7 @@ const LEAP: u64 = 1000;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Identity {
     pub(crate) id: String,
-    /// How many were alive when the store last answered.
+    /// How many were alive when the store last answered. Zero if it never has.
     pub(crate) hosts: u64,
 }
 
@@ -57,7 +57,7 @@ impl Member {
         mut random: fastrand::Rng,
     ) -> Self {
         let (identity, grants) = known
-            .unwrap_or_else(|| (Identity { id: new_id(&mut random), hosts: 1 }, HashMap::new()));
+            .unwrap_or_else(|| (Identity { id: new_id(&mut random), hosts: 0 }, HashMap::new()));
         Self {
             health: Health { is_reachable: true, hosts: identity.hosts, ..Health::default() },
             leases: Leases::recall(grants),
@@ -87,7 +87,7 @@ impl Member {
         (is_due && self.sent_at.is_none()).then(|| {
             // Nothing is given back to a store that would not pass it on.
             let asks = self.leases.ask(host, is_answering);
-            self.message(asks, host.now.boot)
+            self.message(asks, host.now)
         })
     }
 
@@ -95,7 +95,7 @@ impl Member {
     pub(crate) fn farewell(&mut self, host: &Host<impl Store>, gives_up: bool) -> Message {
         self.leases.observe(host, self.rule.lease.into());
         let asks = if gives_up { self.leases.give_up(host) } else { self.leases.ask(host, false) };
-        self.message(asks, host.now.boot)
+        self.message(asks, host.now)
     }
 
     /// How long the message has been under way that is not answered yet.
@@ -161,8 +161,10 @@ impl Member {
         }
     }
 
-    fn message(&mut self, asks: Vec<Ask>, now: Nanos) -> Message {
-        self.round += 1;
+    fn message(&mut self, asks: Vec<Ask>, Now { boot: now, wall }: Now) -> Message {
+        // So a daemon's rounds are later than any in an old copy of the store.
+        let first = || wall.as_millisecond().cast_unsigned();
+        self.round = if self.round == 0 { first() } else { self.round + 1 };
         // A tick comes a little late, and must not miss its round for that.
         (self.sent_at, self.due_at) = (Some(now), now + ROUND - Nanos::from_millis(50));
         Message {

@@ -13,5 +13,5 @@ mod wire;
 pub(crate) use client::Client;
 pub(crate) use member::{Health, Identity, Member};
 pub(crate) use notice::{Notice, Stopped};
-pub(crate) use views::{Peer, View};
+pub(crate) use views::{Claim, Peer, View};
 pub(crate) use wire::{Answer, Message, Reply};

@@ -13,7 +13,8 @@ use super::wire::{Keys, Raw};
 use super::{Member, Message};
 use crate::policy::{Policy, Scope};
 use crate::quota::{
-    Bill, Bound, Call, Desk, Hold, Host, Now, Outcome, Pool, Source, Store, configure_leased,
+    Bill, Bound, Call, Desk, Hold, Host, Interest, Now, Outcome, Pool, Source, Store,
+    configure_leased,
 };
 use crate::text::count;
 
@@ -128,7 +129,7 @@ impl Fleet {
                 limit.label(quota.shape(key), key.meter, key.period);
                 configure_leased(&limit, key, quota, now);
                 let pool = Pool::of(&Scope::org(), &limit, jiff::civil::date(2026, 12, 23));
-                leases.push((pool, Source::Limit(LimitId(id)), true));
+                leases.push((pool, Source::Limit(LimitId(id)), Interest::Expected));
                 maps.limits.push((limit, Ring::default()));
                 maps.accounts[1].applied[id as usize - 1].set(id);
                 maps.accounts[1].applied_end.set(id);

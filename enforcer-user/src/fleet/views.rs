@@ -14,6 +14,7 @@ use super::client::AT_LEISURE;
 use crate::ledger::{Depth, Detail};
 use crate::policy::{Name, Retention};
 
+const SENT: &str = "sent";
 const DAY: u64 = 24 * 3600;
 /// In milliseconds. A host speaks twice a second.
 const SILENT: u64 = 3000;
@@ -24,6 +25,14 @@ const TASK_DAYS: u16 = 7;
 pub(crate) enum View {
     Pulse,
     Stats,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Claim {
+    Won,
+    /// Another host is trying.
+    Lost,
+    Sent,
 }
 
 /// A host that the store has heard of within 35 days.
@@ -147,12 +156,17 @@ impl Client {
             .context("a row in the store is malformed")
     }
 
-    /// Returns false if another host has claimed the same alert within `lasts`.
-    pub(crate) async fn claim(&self, alert: &str, lasts: Duration) -> Result<bool> {
-        let mut claim = pipe();
+    /// Lets this host alone try to send an alert, for so long.
+    pub(crate) async fn claim(&self, alert: &str, lasts: Duration) -> Result<Claim> {
+        let (mut claim, key) = (pipe(), self.keys.of(format_args!("alert:{alert}")));
+        claim.cmd("SET").arg(key).arg("trying").arg(&["NX", "GET", "EX"]).arg(lasts.as_secs());
+        let (before,): (Option<String>,) = self.run(&claim).await?;
+        Ok(before.map_or(Claim::Won, |it| if it == SENT { Claim::Sent } else { Claim::Lost }))
+    }
+
+    pub(crate) async fn note_sent(&self, alert: &str, lasts: Duration) -> Result<()> {
         let key = self.keys.of(format_args!("alert:{alert}"));
-        claim.cmd("SET").arg(key).arg(1).arg("NX").arg("EX").arg(lasts.as_secs().max(1));
-        self.run(&claim).await.map(|(set,): (Option<String>,)| set.is_some())
+        self.run(pipe().set_ex(key, SENT, lasts.as_secs().max(1)).ignore()).await
     }
 
     /// In milliseconds.

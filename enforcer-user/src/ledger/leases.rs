@@ -1,13 +1,25 @@
-//! What the store last said of each budget.
+//! What the store last said of each budget, and of the time.
 
 use std::collections::HashMap;
 
 use anyhow::Result;
+use jiff::{SignedDuration, Timestamp};
 
 use super::Ledger;
 use crate::quota::{Grant, Pool};
 
+const CLOCK: &str = "store-clock";
+
 impl Ledger {
+    /// What the store's clock shows when this host's shows `now`.
+    pub(crate) fn by_the_store(&self, now: Timestamp) -> Result<Timestamp> {
+        Ok(now.checked_add(self.recall::<SignedDuration>(CLOCK)?.unwrap_or_default())?)
+    }
+
+    pub(crate) fn set_clock_ahead(&self, ahead: SignedDuration) -> Result<()> {
+        self.remember(CLOCK, &ahead)
+    }
+
     pub(crate) fn grants(&self) -> Result<HashMap<Pool, Grant>> {
         self.rows("SELECT pool, body FROM leases", [], |row| {
             Ok((Pool(row.get(0)?), serde_json::from_str(row.get_ref(1)?.as_str()?)?))

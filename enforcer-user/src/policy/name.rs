@@ -174,6 +174,12 @@ impl Scope {
         Some((Name(agent.into()), Name(tool.into())))
     }
 
+    /// The agent, if this is an agent or one of its purses.
+    pub(crate) fn caller(&self) -> Option<Name> {
+        let own = (self.kind == Kind::Agent).then(|| self.name.clone());
+        own.or_else(|| Some(self.as_purse()?.0))
+    }
+
     /// The scopes whose limits the agent `name` may share: its team, its namespace and the org.
     pub(crate) fn above(name: &Name, team: Option<&Name>) -> [Option<Self>; 3] {
         let namespace = name.namespace().map(|name| Self { kind: Kind::Namespace, name });

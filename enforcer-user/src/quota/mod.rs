@@ -29,12 +29,12 @@ pub(crate) use call::{Amount, Bill, Bound, Call, Tokens, apportion, cost_of};
 pub(crate) use desk::{Denial, Desk, Hold, Outcome};
 pub(crate) use hash::hash_of;
 pub(crate) use holds::{Store, applied, recount, spent_by};
-pub(crate) use leases::{Ask, Grant, Host, Leases, Pool, ROUND, Source};
+pub(crate) use leases::{Ask, Grant, Host, Interest, Leases, Pool, ROUND, Source};
 pub(crate) use orders::{Deed, Instruction, Order, Orders, Raises, Signature, Target};
 pub(crate) use pushback::{Answer, Closure, Route, Turn};
 pub(crate) use queue::Ticket;
 pub(crate) use retry::{Exhausted, Failure};
-pub(crate) use setting::{configure, configure_leased};
+pub(crate) use setting::{configure, configure_leased, expect_more};
 pub(crate) use shares::Claimant;
 pub(crate) use tasks::{
     Alarm, Count, Digest, Ending, Halt, Hindrance, Lineage, Output, Report, Rules, Sketch,

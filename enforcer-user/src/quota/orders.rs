@@ -4,15 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::Duration;
 
+use enforcer_common::Meter;
 use enforcer_common::account::Pause;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::policy::{Name, Raisable, Scope, show_amount};
+use crate::policy::{Name, Policy, Raisable, Scope, nearest, show_amount};
 
-/// An order that has been lifted is kept this long, so that a host or a copy of the store from before
-/// does not bring it back.
+/// An order that lifts another is kept, so that a host or a copy of the store from before does not
+/// bring that back. This is longer than any grant.
 const KEPT: SignedDuration = SignedDuration::from_hours(35 * 24);
+const EMERGENCY: &str = "emergency";
 const RESET_KEPT: SignedDuration = SignedDuration::from_mins(1);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -50,6 +52,10 @@ pub(crate) enum Deed {
     },
     ResetBreakers {
         target: Target,
+    },
+    /// It comes with the pause of [`Target::Emergency`], and stays on record when that is lifted.
+    Emergency {
+        soft_budget: u64,
     },
 }
 
@@ -127,6 +133,14 @@ impl Orders {
         self.0.get(&Deed::Resume { target: target.clone() }.topic())
     }
 
+    /// A `resume` stands for the rest of the day, unless a higher soft budget is passed too.
+    pub(crate) fn has_had_emergency(&self, soft: u64, since: Timestamp) -> bool {
+        self.0.get(EMERGENCY).is_some_and(|order| {
+            order.at >= since
+                && matches!(order.deed, Deed::Emergency { soft_budget } if soft_budget >= soft)
+        })
+    }
+
     pub(crate) fn own_pause(&self, agent: &Name) -> Option<Pause> {
         Some(match self.last_on(&Target::Agent(agent.clone()))?.deed {
             Deed::Pause { isolate, .. } => Pause::asked_for(true, isolate),
@@ -163,6 +177,9 @@ impl Order {
     pub(crate) fn kept_until(&self) -> Timestamp {
         let kept = match self.deed {
             Deed::Pause { .. } if self.until.is_none() => return Timestamp::MAX,
+            // Tasks come and go without end.
+            Deed::Resume { target: Target::Task(_) } => KEPT,
+            Deed::Resume { .. } => return Timestamp::MAX,
             Deed::ResetBreakers { .. } => RESET_KEPT,
             _ => KEPT,
         };
@@ -182,6 +199,7 @@ impl Deed {
             Self::Pause { target, .. } | Self::Resume { target } => {
                 format!("pause:{}", target.key())
             }
+            Self::Emergency { .. } => EMERGENCY.into(),
             Self::ResetBreakers { target } => format!("reset:{}", target.key()),
             Self::Grant { scope, limit, .. } | Self::Revoke { scope, limit } => {
                 format!("grant:{limit}:{}:{}", scope.kind.as_str(), scope.name)
@@ -195,6 +213,18 @@ impl Target {
     pub(crate) fn above(team: Option<&Name>, is_essential: bool) -> impl Iterator<Item = Self> {
         let emergency = (!is_essential).then_some(Self::Emergency);
         [Some(Self::All), emergency, team.cloned().map(Self::Team)].into_iter().flatten()
+    }
+
+    /// Fails for a team or a provider that the policy does not have.
+    pub(crate) fn check(&self, policy: &Policy) -> Result<(), String> {
+        let (what, name, all) = match self {
+            Self::Team(name) => ("team", name, Vec::from_iter(policy.teams.keys())),
+            Self::Provider(name) => ("provider", name, Vec::from_iter(policy.providers.keys())),
+            _ => return Ok(()),
+        };
+        let unknown =
+            || format!("there is no {what} {:?}{}", name.as_str(), nearest(name.as_str(), &all));
+        all.contains(&name).then_some(()).ok_or_else(unknown)
     }
 
     fn key(&self) -> String {
@@ -231,6 +261,13 @@ impl fmt::Display for Deed {
             }
             Self::Revoke { scope, limit } => {
                 write!(f, "the raise of {limit} of {scope} is revoked")
+            }
+            Self::Emergency { soft_budget } => {
+                write!(
+                    f,
+                    "spend is 50% past soft-usd-per-day {}",
+                    show_amount(*soft_budget, Meter::Usd)
+                )
             }
             Self::ResetBreakers { target } => write!(f, "the breakers of {target} are reset"),
         }

@@ -34,7 +34,32 @@ pub(crate) fn configure_leased(limit: &Limit, key: LimitKey, quota: Quota, now: 
         lease.set(Some(Prospect { is_empty: is_rate, can_grow: true, is_cut_off: false }));
         limit.allowance.renews_at.set(0);
     }
+    if !is_rate && limit.allowance.renews_at.get() != 0 {
+        return move_budget(limit, quota.rate);
+    }
     set(limit, key, quota, size, now);
+}
+
+/// Changes a shared budget within its day or month. The lease stays as far as it fits, since the store
+/// may not be there to give another.
+fn move_budget(limit: &Limit, to: u64) {
+    let (lease, spent, held) = (limit.lease(), limit.allowance.spent(), limit.capacity());
+    let left = limit.reach().saturating_add(to).saturating_sub(limit.rate.get());
+    if to == limit.rate.get() {
+        return;
+    }
+    if held > left {
+        limit.allowance.refill(spent, left.cast_signed());
+    }
+    lease.outer.set(left.saturating_sub(held));
+    limit.rate.set(to);
+    expect_more(lease);
+}
+
+/// Has a call wait for a larger lease of a budget that has just grown, and not be refused.
+pub(crate) fn expect_more(lease: Lease) {
+    let before = lease.prospect();
+    lease.set(Some(Prospect { can_grow: lease.outer.get() != 0 && !before.is_cut_off, ..before }));
 }
 
 /// Gives a bucket `size` of its `burst`, and that part of its rate. What is in use beyond that still

@@ -7,8 +7,9 @@ use enforcer_common::{Meter, Nanos};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::Chronicle;
 use super::trend::MINUTE;
-use super::{Budget, Chronicle};
+use crate::books::Budget;
 use crate::policy::{Name, show_amount};
 use crate::text::{dollars, in_dollars, mark, span};
 
@@ -98,19 +99,27 @@ impl Alert {
         })
     }
 
-    /// Once the day's spend is 50% past `soft`. With it comes whether to pause, which takes exact dollars.
+    /// `spent` are the day's exact and estimated dollars.
+    pub(crate) fn calls_for_a_pause(soft: u64, [exact, _]: [u64; 2]) -> bool {
+        exact >= soft + soft / 2
+    }
+
+    /// Once the day's spend is 50% past `soft`.
     pub(crate) fn on_soft_budget(
         soft: u64,
-        [exact, estimated]: [u64; 2],
+        spent @ [exact, estimated]: [u64; 2],
+        is_paused: bool,
         day_ends: Timestamp,
-    ) -> Option<(Self, bool)> {
-        let (brink, all) = (soft + soft / 2, exact + estimated);
-        let (pauses, spent) = (exact >= brink, dollars(in_dollars(all)));
-        let outcome = if pauses {
-            "every agent that is not essential is paused until the day ends, or `enforcer resume --all`"
-        } else {
-            "nobody is paused, because that rests on an estimate"
+    ) -> Option<Self> {
+        let (all, pauses) = (exact + estimated, Self::calls_for_a_pause(soft, spent));
+        let outcome = match (is_paused, pauses) {
+            (true, _) => {
+                "every agent that is not essential is paused until the day ends, or `enforcer resume --all`"
+            }
+            (false, true) => "nobody is paused, because today's pause has been lifted",
+            (false, false) => "nobody is paused, because that rests on an estimate",
         };
+        let spent = dollars(in_dollars(all));
         let message = format!(
             "today's spend is {}{spent}, 50% past soft-usd-per-day {}; {outcome}",
             mark(estimated != 0),
@@ -118,7 +127,7 @@ impl Alert {
         );
         let detail = format!("{soft}:{pauses}:{}", day_ends.as_second());
         let alert = Self::new(Severity::Emergency, "soft-budget", "the org", &detail, message);
-        (all >= brink).then_some((Self { until: Some(day_ends), ..alert }, pauses))
+        Self::calls_for_a_pause(soft, [all, 0]).then_some(Self { until: Some(day_ends), ..alert })
     }
 
     fn new(

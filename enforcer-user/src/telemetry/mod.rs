@@ -18,6 +18,6 @@ pub(crate) use chronicle::Chronicle;
 pub(crate) use events::{Event, Herald, Listener};
 pub(crate) use exporter::{Exporter, Scrape};
 pub(crate) use journal::{Cause, Journal, Line, Served};
-pub(crate) use pulse::{AgentPulse, Budget, Pulse, Vitals};
+pub(crate) use pulse::{AgentPulse, Pulse, Vitals};
 pub(crate) use report::{Dimension, Report, Reporter, Spend, Sums};
 pub(crate) use webhook::Courier;

@@ -3,15 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use enforcer_common::{Fault, Nanos};
-use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{Chronicle, Severity};
+use crate::books::Budget;
 use crate::fleet::Health;
 use crate::ledger::Figures;
-use crate::policy::{Name, Scope};
+use crate::policy::Name;
 use crate::quota::Usage;
-use crate::text::{dollars, in_dollars};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Pulse {
@@ -40,19 +39,6 @@ pub(crate) struct AgentPulse {
     /// The kernel's counters.
     #[serde(skip)]
     pub(crate) counters: Usage,
-}
-
-/// A limit for a day or a month. Money is in billionths of a dollar.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Budget {
-    pub(crate) scope: Scope,
-    pub(crate) limit: String,
-    pub(crate) is_money: bool,
-    pub(crate) cap: u64,
-    /// On all hosts.
-    pub(crate) spent: u64,
-    pub(crate) is_estimated: bool,
-    pub(crate) renews_at: Option<Timestamp>,
 }
 
 /// How the daemon itself is.
@@ -115,18 +101,6 @@ impl AgentPulse {
         if self.blocked_by.is_none() || other.state == "paused" {
             (self.state, self.blocked_by) = (other.state, other.blocked_by);
         }
-    }
-}
-
-impl Budget {
-    pub(crate) const WARNING: f64 = 0.8;
-
-    pub(crate) fn share(&self) -> f64 {
-        self.spent as f64 / self.cap.max(1) as f64
-    }
-
-    pub(crate) fn show(&self, amount: u64) -> String {
-        if self.is_money { dollars(in_dollars(amount)) } else { amount.to_string() }
     }
 }
 

@@ -7,6 +7,7 @@ use prometheus_client::encoding::text::encode;
 
 use super::metrics::Metrics;
 use super::*;
+use crate::books::Budget;
 use crate::ledger::{Depth, Detail, DetailKey, Figures};
 use crate::policy::{Name, Scope};
 use crate::quota::{Bill, Usage};
@@ -90,7 +91,10 @@ fn a_budget_warns_once_in_its_window_and_again_after_a_raise() {
 
 #[test]
 fn an_emergency_pauses_only_on_exact_dollars() {
-    let pauses = |spent| Alert::on_soft_budget(100, spent, wall(1)).map(|(_, pauses)| pauses);
+    let pauses = |spent| {
+        Alert::on_soft_budget(100, spent, false, wall(1))
+            .map(|_| Alert::calls_for_a_pause(100, spent))
+    };
     assert_eq!([[149, 0], [100, 50], [150, 0]].map(pauses), [None, Some(false), Some(true)]);
 }
 

@@ -13,11 +13,13 @@ use hyper_util::rt::TokioExecutor;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio::time::sleep;
 use tracing::warn;
 use url::Url;
 
 use super::Alert;
-use crate::fleet;
+use crate::fleet::{self, Claim};
 use crate::policy::Name;
 
 const BACKLOG: usize = 1024;
@@ -25,6 +27,8 @@ const IN_ONE_POST: usize = 20;
 const PATIENCE: Duration = Duration::from_secs(10);
 /// Before each try, in seconds. Slack takes one post a second.
 const WAITS: [u64; 5] = [0, 1, 5, 30, 120];
+/// Longer than all those tries take.
+const TRYING: Duration = Duration::from_secs(240);
 
 /// What is queued when this is dropped is still sent.
 pub(crate) struct Courier {
@@ -69,29 +73,43 @@ impl Courier {
 }
 
 impl Route {
+    /// With a store one host posts for all, and the others stand by in case it fails.
     async fn serve(self, mut queue: mpsc::Receiver<Alert>) {
-        let mut batch = Vec::new();
-        while queue.recv_many(&mut batch, IN_ONE_POST).await != 0 {
+        let (mut batch, mut standing_by) = (Vec::new(), JoinSet::new());
+        loop {
+            tokio::select! {
+                taken = queue.recv_many(&mut batch, IN_ONE_POST) => if taken == 0 { return },
+                Some(Ok(alert)) = standing_by.join_next() => batch.push(alert),
+            }
             let (mut own, mut store) = (Vec::new(), self.store.as_ref());
-            for alert in batch.drain(..) {
-                let claimed = match store {
-                    Some(store) => store.claim(&alert.key, alert.lasts).await.ok(),
+            for mut alert in batch.drain(..) {
+                let claim = match store {
+                    Some(store) => store.claim(&alert.key, TRYING).await.ok(),
                     None => None,
                 };
                 // With no store to ask, an alert is better sent twice than never.
-                store = store.filter(|_| claimed.is_some());
-                own.extend((claimed != Some(false)).then_some(alert));
+                store = store.filter(|_| claim.is_some());
+                match claim {
+                    Some(Claim::Won) | None => own.push(alert),
+                    Some(Claim::Lost) if standing_by.len() < BACKLOG && alert.lasts > TRYING => {
+                        alert.lasts -= TRYING;
+                        standing_by.spawn(async { (sleep(TRYING).await, alert).1 });
+                    }
+                    Some(Claim::Lost | Claim::Sent) => {}
+                }
             }
-            if !own.is_empty() {
-                self.deliver(&payload(&own, &self.host)).await;
-                tokio::time::sleep(Duration::from_secs(1)).await;
+            if !own.is_empty() && self.deliver(&payload(&own, &self.host)).await {
+                for (store, alert) in own.iter().filter_map(|alert| Some((store?, alert))) {
+                    let _ = store.note_sent(&alert.key, alert.lasts).await;
+                }
+                sleep(Duration::from_secs(1)).await;
             }
         }
     }
 
-    async fn deliver(&self, payload: &Value) {
+    async fn deliver(&self, payload: &Value) -> bool {
         for wait in WAITS {
-            tokio::time::sleep(Duration::from_secs(wait)).await;
+            sleep(Duration::from_secs(wait)).await;
             // The rest of the address is a secret.
             let trouble = self.post(payload).await.err().map(|error| {
                 let (host, cause) =
@@ -102,9 +120,10 @@ impl Route {
                 trouble.iter().for_each(|trouble| warn!("{trouble}"));
             }
             if trouble.is_none() {
-                return;
+                return true;
             }
         }
+        false
     }
 
     async fn post(&self, payload: &Value) -> Result<()> {

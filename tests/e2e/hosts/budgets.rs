@@ -91,11 +91,15 @@ fn a_host_that_is_cut_off_spends_its_lease_and_then_refuses() -> Result<()> {
     store.cut_off(&[2])?;
     await_log(&alone, "refuse once this host's lease is spent")?;
     let (held, before) = (lease(&alone), billed(&sandbox));
+    alone.run("grant --team red --usd-per-day 5 --for 1h")?;
+    alone.run("revoke --team red")?;
+    assert_eq!(lease(&alone), held, "neither adds to the lease, nor takes it away");
     exhaust(&[&alone])?;
     let spent = billed(&sandbox) - before;
     assert!(held > 0.02 && spent <= held && spent > held - 0.01, "{spent} of {held}");
     let refusal = alone.caller("a", KEY)?.call(Ask::chat(json!({"max_tokens": 2000})))?;
     assert_contains(&refusal.text(), "the store is out of reach");
+    assert_contains(&alone.run("explain a")?, "or mend the store");
     let status = alone.json("status")?;
     assert!(status["enforcing"] == false && status["ready"] == true, "{status:#}");
 
@@ -119,7 +123,12 @@ fn with_share_a_host_that_is_cut_off_passes_the_cap_by_at_most_its_part() -> Res
     await_log(&alone, "are split evenly")?;
     exhaust(&[&alone])?;
     assert_billed(&sandbox, 0.3..=1.0 / 3.0 + 0.002);
-    exhaust(&[&one, &two])?;
+    store.cut_off(&[2, 3])?;
+    let mut newcomer =
+        Node::new(&sandbox, 3, AGENTS, &policy(DOLLAR, "on-unreachable: share", ""))?;
+    newcomer.start()?;
+    exhaust(&[&one, &two, &newcomer])?;
+    assert_eq!(newcomer.json("report")?["total"]["requests"], 0, "a new node takes no part");
     assert_billed(&sandbox, 1.0..=1.0 + 1.0 / 3.0);
     Ok(())
 }
@@ -191,6 +200,7 @@ fn a_host_that_leaves_gives_its_lease_back_and_an_upgrade_keeps_it() -> Result<(
     successor.stop()?;
     exhaust(&[&one])?;
     assert_billed(&sandbox, 0.99..=1.0);
+    assert_eq!(one.json("stats --fleet")?["hosts"][1], json!({"name": "node-1", "current": true}));
     Ok(())
 }
 
@@ -303,5 +313,51 @@ fn a_host_whose_clock_is_in_another_day_has_the_same_budget() -> Result<()> {
     let all = sandbox.provider.tally(KEY).requests;
     assert!((27..=30).contains(&all) && !shares.contains(&0), "{all} {shares:?}");
     assert_eq!(nodes[2].json("report --fleet --by day")?["spend"].as_array().unwrap().len(), 1);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_backup_that_is_restored_after_an_empty_store_and_a_restart_counts_nothing_twice() -> Result<()>
+{
+    let sandbox = Sandbox::new()?;
+    let mut store = Store::start(&sandbox)?;
+    let [mut node] = Node::several(&sandbox, AGENTS, &policy(DOLLAR, "", ""))?;
+    spend(&node, 80.0)?;
+    store.save()?;
+    sandbox.shell("mv dump.rdb backup")?;
+    store.kill();
+    node.kill();
+    node.start()?;
+    store.revive()?;
+    await_log(&node, "the store answers again")?;
+    sandbox.shell("mv backup dump.rdb")?;
+    store.revive()?;
+    await_log(&node, "the store has lost data")?;
+    spend(&node, 1.0)?;
+    exhaust(&[&node])?;
+    assert_billed(&sandbox, 0.99..=1.0);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs root"]
+fn at_midnight_all_hosts_get_one_new_budget_and_an_idle_one_shows_it() -> Result<()> {
+    let sandbox = Sandbox::new()?;
+    let _store = Store::start(&sandbox)?;
+    let policy =
+        policy("requests-per-day: 6", "", &format!("timezone: '{}'", zone_with_midnight_in(40)));
+    let new = |number, cgroups| Node::new(&sandbox, number, cgroups, &policy);
+    let mut nodes = [new(0, AGENTS)?, new(1, AGENTS)?, new(2, &[])?];
+    Node::start_all(&mut nodes)?;
+    let mut callers = [nodes[0].caller("a", KEY)?, nodes[1].caller("a", KEY)?];
+    for _day in 0..2 {
+        assert_eq!((0..10).filter(|at| status_of(&mut callers[at % 2]) == 200).count(), 6);
+        wait_for("the idle host", || {
+            nodes[2].run("top --once").ok().filter(|it| it.contains("6 of 6"))
+        })?;
+        nodes.iter().try_for_each(|node| await_log(node, "a new day has begun"))?;
+    }
+    assert_eq!(nodes[2].json("report --fleet --by day")?["spend"].as_array().unwrap().len(), 2);
     Ok(())
 }

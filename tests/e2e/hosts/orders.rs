@@ -81,6 +81,13 @@ fn an_order_that_cannot_leave_its_host_says_so_and_arrives_later() -> Result<()>
         code == 1 && text.contains("no host has an agent \"fra\"; the nearest valid name is `far`"),
         "{text}"
     );
+    assert_contains(&said(&mut one.enforcer(&["explain", "far"]))?.1, "ask on node-1");
+    for whose in ["far --tokens-per-day", "--namespace nosuch --usd-per-day"] {
+        let error = one.run(&format!("grant {whose} 5 --for 1h")).unwrap_err();
+        assert_contains(&error.to_string(), "no host has a");
+    }
+    one.run("grant far --usd-per-day 5 --for 1h")?;
+    await_log(&two, "usd-per-day of agent far is raised by $5")?;
     assert_eq!(one.run("pause far")?, "Agent far is paused.\n");
     await_log(&two, "agent far is paused")?;
     assert_eq!(two.caller("far", KEY)?.call(hello())?.json()["status"], "paused");
@@ -102,5 +109,30 @@ fn an_order_that_cannot_leave_its_host_says_so_and_arrives_later() -> Result<()>
     await_log(&two, "agent a is paused")?;
     await_log(&two, "team red is paused")?;
     assert_eq!(two.caller("a", KEY)?.call(hello())?.json()["status"], "paused");
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs root"]
+fn spend_on_all_hosts_makes_one_emergency_and_one_post() -> Result<()> {
+    let sandbox = Sandbox::new()?;
+    sandbox.provider.script("/hook", Default::default());
+    let alerts = "alerts: {soft-usd-per-day: 0.10, webhook: 'http://127.0.0.1/hook'}";
+    let _store = Store::start(&sandbox)?;
+    let nodes = Node::several::<3>(&sandbox, AGENTS, &policy("", "", alerts))?;
+    for node in &nodes {
+        node.caller("a", KEY)?.call_many(5, Ask::chat(json!({"max_tokens": 1000})))?;
+    }
+    for node in &nodes {
+        await_log(node, "emergency alert")?;
+        assert_eq!(node.caller("b", KEY)?.call(hello())?.json()["status"], "paused");
+    }
+    nodes[1].run("resume --all")?;
+    let mut newcomer = Node::new(&sandbox, 3, AGENTS, &policy("", "", alerts))?;
+    newcomer.start()?;
+    await_log(&newcomer, "today's pause has been lifted")?;
+    assert_eq!(status_of(&mut nodes[0].caller("b", KEY)?), 200);
+    sleep(1.0);
+    assert_eq!(sandbox.provider.posted("/hook").len(), 1);
     Ok(())
 }

@@ -56,7 +56,7 @@ fn a_store_is_reached_over_tls_with_a_password_from_a_file() -> Result<()> {
 #[ignore = "needs root"]
 fn a_store_can_be_added_and_taken_away_by_a_reload_and_no_spend_is_forgotten() -> Result<()> {
     let sandbox = Sandbox::new()?;
-    let _store = Store::start(&sandbox)?;
+    let store = Store::start(&sandbox)?;
     let shared = policy("requests-per-day: 10", "", "");
     let alone = shared.split_once('\n').unwrap().1;
     let mut nodes = [0, 1].map(|number| Node::new(&sandbox, number, AGENTS, alone).unwrap());
@@ -65,9 +65,13 @@ fn a_store_can_be_added_and_taken_away_by_a_reload_and_no_spend_is_forgotten() -
     assert!(code == 1 && text.contains("--fleet needs a `store`"), "{text}");
     let mut callers = [nodes[0].caller("a", KEY)?, nodes[1].caller("a", KEY)?];
     let mut count = |calls| (0..calls).filter(|at| status_of(&mut callers[at % 2]) == 200).count();
-    assert_eq!(count(6), 6);
+    assert_eq!(count(4), 4);
 
+    store.cut_off(&[0, 1])?;
     nodes.iter().try_for_each(|node| node.write_policy(&shared))?;
+    await_log(&nodes[0], "every limit stays per host until it answers")?;
+    assert_eq!(count(2), 2);
+    store.cut_off(&[])?;
     let has_met = |node: &Node| node.json("status").is_ok_and(|it| it["store"]["hosts"] == 2);
     wait_for("them to meet", || nodes.iter().all(has_met).then_some(()))?;
     assert_eq!(count(8), 4);

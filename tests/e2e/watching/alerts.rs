@@ -71,5 +71,12 @@ fn spend_far_past_the_soft_budget_pauses_all_but_essential_agents_once() -> Resu
     std::thread::sleep(std::time::Duration::from_secs(2));
     assert_eq!(are_served(&mut callers), [true; 3]);
     assert_eq!(json_of(&sandbox, "history")?["orders"][0]["by"], "enforcer");
+
+    let policy = fs::read_to_string(sandbox.path("policy.yaml"))?;
+    fs::write(sandbox.path("policy.yaml"), policy.replace("0.10", "0.12"))?;
+    enforcer(&sandbox, "status")?;
+    callers[0].call_many(3, dear())?;
+    await_post(&sandbox, "soft-usd-per-day $0.12; every agent that is not essential is paused")?;
+    assert_eq!(are_served(&mut callers), [false, true, false], "a higher one pauses again");
     Ok(())
 }

@@ -119,3 +119,31 @@ fn a_grant_outlasts_a_restart_and_expires_and_every_order_is_on_record() -> Resu
     assert_contains(&enforcer(&sandbox, "history")?, "the demo is today");
     Ok(())
 }
+
+#[test]
+#[ignore = "needs root"]
+fn on_a_full_disk_orders_and_the_emergency_work_and_are_written_down_later() -> Result<()> {
+    let sandbox = Sandbox::new()?;
+    sandbox.shell("mkdir state && mount -t tmpfs -o size=1m none state")?;
+    let more = "alerts: {soft-usd-per-day: 0.01}";
+    let (daemon, mut callers) = start(&sandbox, "requests-per-day: 1", more)?;
+    enforcer(&sandbox, "grant --team red --requests-per-day 100 --for 1h")?;
+    sandbox.shell("cat /dev/zero > state/filler || true")?;
+    assert_eq!(are_served(&mut callers), [true; 3]);
+    wait_for_log(&sandbox, "the disk is full")?;
+    assert_fails(&sandbox, "revoke --team red", "a restart undoes it until it is in the ledger");
+    assert_eq!(are_served(&mut callers), [false, true, false]);
+    callers[1].call(fresh(json!({"max_tokens": 2000})))?;
+    wait_for_log(&sandbox, "every agent that is not essential is paused")?;
+
+    sandbox.shell("rm state/filler")?;
+    wait_for_log(&sandbox, "the ledger is up to date again")?;
+    drop(daemon);
+    let _daemon = sandbox.start_daemon()?;
+    let explanation = json_of(&sandbox, "explain a")?;
+    assert!(
+        explanation["state"] == "paused" && explanation["orders"].as_array().unwrap().len() == 1,
+        "{explanation:#}"
+    );
+    Ok(())
+}

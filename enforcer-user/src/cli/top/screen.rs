@@ -10,9 +10,10 @@ use ratatui::style::{Color, Style, Stylize as _};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Paragraph, Row, Table, Widget};
 
+use crate::books::Budget;
 use crate::ledger::Figures;
 use crate::policy::{Kind, Priority};
-use crate::telemetry::{AgentPulse, Budget, Pulse};
+use crate::telemetry::{AgentPulse, Pulse};
 use crate::text::{count, dollars, in_dollars, list, mark};
 
 const BAR: usize = 24;

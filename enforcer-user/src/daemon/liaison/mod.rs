@@ -3,12 +3,13 @@
 mod notices;
 mod views;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use anyhow::Result;
 use enforcer_common::Nanos;
 use jiff::civil::Date;
+use jiff::{SignedDuration, Unit};
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 use tracing::{error, info, warn};
@@ -16,14 +17,15 @@ use tracing::{error, info, warn};
 use self::views::Views;
 use super::duty::Duty;
 use super::engine::Engine;
+use super::memory::Memory;
 use crate::books::Accounts;
 use crate::control::StoreStatus;
 use crate::fleet::{Answer, Client, Identity, Member, Message, Notice, Reply};
-use crate::kernel::{Directory, Records, host};
+use crate::kernel::{Records, host};
 use crate::ledger::Ledger;
-use crate::policy::{CgroupPath, Kind, OnUnreachable, Scope};
+use crate::policy::{CgroupPath, OnUnreachable};
 use crate::proxy::Teller;
-use crate::quota::{Count, Grant, Host, Now, Pool, Source, applied};
+use crate::quota::{Count, Grant, Host, Now, Pool};
 
 const MEMBERSHIP: &str = "store";
 const NOTICES_AT_ONCE: usize = 200;
@@ -46,7 +48,9 @@ pub(super) struct Liaison {
     /// The grants that the ledger does not have yet, and when it is to get them.
     unkept: HashMap<Pool, Grant>,
     keep_at: Nanos,
-    kept: Option<Membership>,
+    kept: Option<(Membership, SignedDuration)>,
+    /// It has had its limits to itself, and keeps them until the store is ready to lease them.
+    is_joining: bool,
     views: Views,
     /// Why the last exchange failed.
     failure: Option<String>,
@@ -59,8 +63,7 @@ pub(super) struct Liaison {
 struct Membership {
     #[serde(flatten)]
     identity: Identity,
-    /// How far the store's clock is ahead of this host's, in seconds.
-    ahead: i64,
+    is_joining: bool,
 }
 
 impl Liaison {
@@ -94,11 +97,16 @@ impl Liaison {
     pub(super) fn problem(&self) -> Option<String> {
         let is_lasting = !self.member.health.is_reachable || self.member.epoch() == 0;
         let then = match self.member.rule.on_unreachable {
-            OnUnreachable::Refuse => "refuse once this host's lease is spent",
-            OnUnreachable::Share => "are split evenly between the hosts",
+            _ if self.is_joining => "every limit stays per host until it answers",
+            _ if self.member.identity.hosts == 0 => "this host has no lease yet, so it refuses",
+            OnUnreachable::Refuse => {
+                "rates keep their last share, and budgets refuse once this host's lease is spent"
+            }
+            OnUnreachable::Share => {
+                "rates keep their last share, and budgets are split evenly between the hosts"
+            }
         };
-        let failure = self.failure.as_ref().filter(|_| is_lasting)?;
-        Some(format!("{failure}; rates keep their last share, and budgets {then}"))
+        Some(format!("{}; {then}", self.failure.as_ref().filter(|_| is_lasting)?))
     }
 
     pub(super) fn warning(&self) -> Option<&String> {
@@ -107,11 +115,13 @@ impl Liaison {
 
     /// Writes down what a store that loses its data is rebuilt from.
     pub(super) fn keep(&mut self, accounts: &Accounts, now: Now) -> Result<()> {
-        let ahead = accounts.dated(now).wall.duration_since(now.wall).as_secs();
-        let membership = Membership { identity: self.member.identity.clone(), ahead };
-        if self.kept.as_ref() != Some(&membership) {
+        let ahead = accounts.dated(now).wall.duration_since(now.wall).round(Unit::Second)?;
+        let membership =
+            Membership { identity: self.member.identity.clone(), is_joining: self.is_joining };
+        if self.kept.as_ref().is_none_or(|(kept, then)| (kept, *then) != (&membership, ahead)) {
             accounts.ledger.remember(MEMBERSHIP, &membership)?;
-            self.kept = Some(membership);
+            accounts.ledger.set_clock_ahead(ahead)?;
+            self.kept = Some((membership, ahead));
         }
         if now.boot >= self.keep_at && !self.unkept.is_empty() {
             accounts.ledger.keep_grants(&self.unkept)?;
@@ -122,7 +132,9 @@ impl Liaison {
 
     fn join(client: Client, ledger: &Ledger, node: String) -> Result<Self> {
         let kept: Option<Membership> = ledger.recall(MEMBERSHIP)?;
-        let known = kept.clone().map(|it| it.identity).zip(Some(ledger.grants()?));
+        let is_joining =
+            Memory::recall(ledger)?.was_alone() || kept.as_ref().is_some_and(|it| it.is_joining);
+        let known = kept.map(|it| it.identity).zip(Some(ledger.grants()?));
         Ok(Self {
             member: Member::new(known, client.rule().clone(), node, fastrand::Rng::new()),
             client,
@@ -131,7 +143,8 @@ impl Liaison {
             listed: None,
             unkept: HashMap::new(),
             keep_at: Nanos::ZERO,
-            kept,
+            kept: None,
+            is_joining,
             views: Views::default(),
             failure: None,
             elsewhere: Default::default(),
@@ -164,21 +177,28 @@ impl Liaison {
 impl Engine {
     /// Follows the policy's `store`. Call it before the accounts are provisioned.
     pub(super) fn join_the_fleet(&mut self, now: Now) -> Result<()> {
-        let Some(client) = self.source.store.clone() else {
-            (self.liaison, self.accounts.booted) = (None, None);
-            return Ok(());
-        };
-        if let Some(liaison) = &mut self.liaison {
-            (liaison.member.rule, liaison.listed) = (client.rule().clone(), None);
-            liaison.client = client;
-            return Ok(());
+        match (self.source.store.clone(), &mut self.liaison) {
+            (None, liaison) => {
+                if liaison.take().is_some() {
+                    self.accounts.booted = None;
+                    self.accounts.ledger.set_clock_ahead(SignedDuration::ZERO)?;
+                }
+            }
+            (Some(client), Some(liaison)) => {
+                (liaison.member.rule, liaison.listed) = (client.rule().clone(), None);
+                liaison.client = client;
+            }
+            (Some(client), None) => {
+                let ledger = &self.accounts.ledger;
+                let mut liaison = Liaison::join(client, ledger, self.host.to_string())?;
+                self.accounts.booted =
+                    Some(Now { wall: ledger.by_the_store(now.wall)?, ..now }.booted());
+                // A claim under an id that the next daemon did not know would be counted twice.
+                liaison.keep(&self.accounts, now)?;
+                self.liaison = Some(liaison);
+            }
         }
-        let mut liaison = Liaison::join(client, &self.accounts.ledger, self.host.to_string())?;
-        let ahead = liaison.kept.as_ref().map_or(0, |it| it.ahead).saturating_mul(1_000_000_000);
-        self.accounts.booted = Some(Nanos(now.booted().0.saturating_add_signed(ahead)));
-        // A claim under an id that the next daemon did not know would be counted twice.
-        liaison.keep(&self.accounts, now)?;
-        self.liaison = Some(liaison);
+        self.accounts.is_leasing = self.liaison.as_ref().is_some_and(|it| !it.is_joining);
         Ok(())
     }
 
@@ -201,7 +221,7 @@ impl Engine {
             message.counts = proxy.with_tasks(false, |tasks| tasks.counts(now.boot));
         }
         if self.source.policy.alerts.soft_usd_per_day.is_some() {
-            let (day, [exact, estimated]) = self.lookout.spent_today();
+            let (day, [exact, estimated]) = self.history.spent_today();
             let (name, values) = (format!("spend:{day}"), [exact, estimated, 0, 0]);
             message.counts.push(Count { name, part: 0, values, fades: false, lifetime: DAY_KEPT });
         }
@@ -220,10 +240,14 @@ impl Engine {
         self.list_leases();
         let Some(liaison) = &mut self.liaison else { return };
         let (epoch, had_problem) = (liaison.member.epoch(), liaison.problem().is_some());
+        let id = liaison.member.identity.id.clone();
         liaison.failure = answer.as_ref().err().map(|error| format!("{error:#}"));
         let hear = |member: &mut Member, host: &Host<_>| member.hear(host, &message, answer.ok());
         let Some(reply) = liaison.at_desk(&self.metering.teller, &self.accounts, hear) else {
             liaison.problem().filter(|_| !had_problem).iter().for_each(|it| error!("{it}"));
+            if liaison.member.identity.id != id {
+                error!("another host has a copy of this ledger, so what it had spent counts twice");
+            }
             for notice in message.notices {
                 liaison.outbox.entry(notice.topic()).or_insert(notice);
             }
@@ -249,6 +273,11 @@ impl Engine {
             info!("the store answers again");
             self.accounts.forgive_all();
         }
+        if !reply.is_calm && std::mem::take(&mut liaison.is_joining) {
+            info!("limits are shared through the store from now on");
+            let outcome = self.apply(now);
+            self.report(Duty::Hooks, outcome);
+        }
         self.serve_views(&reply, now);
         self.heed(reply.notices, reply.epoch != epoch, now);
     }
@@ -256,7 +285,7 @@ impl Engine {
     /// Tells the store what this host has spent. With `is_leaving` it gives its budgets back.
     pub(super) async fn take_leave(&mut self, is_leaving: bool) {
         self.list_leases();
-        let last_views = self.last_views(host::now());
+        let last_views = self.last_views(is_leaving, host::now());
         let Some(liaison) = self.liaison.as_mut().filter(|it| it.failure.is_none()) else { return };
         let farewell = |member: &mut Member, host: &Host<_>| member.farewell(host, is_leaving);
         let mut message = liaison.at_desk(&self.metering.teller, &self.accounts, farewell);
@@ -282,7 +311,7 @@ impl Engine {
 
     fn list_leases(&mut self) {
         let Some(liaison) = &mut self.liaison else { return };
-        let Accounts { records, directory, .. } = &self.accounts;
+        let directory = &self.accounts.directory;
         let (today, missing) = (self.accounts.today(), &self.placement.missing);
         if liaison
             .listed
@@ -292,34 +321,11 @@ impl Engine {
             return;
         }
         liaison.listed = Some((directory.revision, today, missing.clone()));
-        let is_here = |name| {
-            self.agents.get(name).is_some_and(|agent| {
-                !agent.interfaces.is_empty() || agent.cgroups.iter().any(|it| !missing.contains(it))
-            })
-        };
-        let has_agents = self.agents.keys().any(is_here);
-        let users = directory.accounts().iter().filter(|(scope, _)| match scope.kind {
-            Kind::Agent => is_here(&scope.name),
-            kind => has_agents && matches!(kind, Kind::Provider | Kind::Tool),
+        let here = self.agents.iter().filter(|(_, agent)| {
+            !agent.interfaces.is_empty() || agent.cgroups.iter().any(|it| !missing.contains(it))
         });
-        let users = users.filter_map(|(_, &id)| records.account(id).ok());
-        let expected = HashSet::<_>::from_iter(users.flat_map(applied));
-        let mut leases = Vec::new();
-        for (scope, &id) in directory.accounts() {
-            for own in Directory::own(records, id).unwrap_or_default() {
-                let limit = records.limit(own).ok().filter(|limit| limit.lease().is_on());
-                let pool = limit.map(|limit| Pool::of(scope, limit, today));
-                leases.extend(pool.map(|pool| (pool, Source::Limit(own), expected.contains(&own))));
-            }
-        }
-        self.metering.teller.with_desk(|desk| {
-            let seated =
-                directory.accounts().iter().filter(|&(_, &id)| desk.concurrency(id).is_some());
-            let seats = |(scope, &id): (&Scope, _)| {
-                (Pool::of_concurrency(scope), Source::Concurrency(id), false)
-            };
-            leases.extend(seated.map(seats));
-        });
+        let here = here.map(|(name, _)| name).collect();
+        let leases = self.metering.teller.with_desk(|desk| self.accounts.leases(&here, desk));
         let today = today.to_string();
         liaison.member.leases.cover(leases, |pool| pool.is_current(&today));
     }

@@ -40,8 +40,15 @@ impl Engine {
         }
     }
 
-    /// The last rows and stats of a daemon that stops.
-    pub(super) fn last_views(&mut self, now: Now) -> impl Future<Output = Result<()>> + use<> {
+    /// The last rows and stats of a daemon that stops. With `are_final` they never grow old.
+    pub(super) fn last_views(
+        &mut self,
+        are_final: bool,
+        now: Now,
+    ) -> impl Future<Output = Result<()>> + use<> {
+        for liaison in self.liaison.iter_mut().filter(|_| are_final) {
+            liaison.views.heard_at = i64::MAX;
+        }
         let sending = self.accounts_for_the_store(true, now);
         async move {
             match sending? {

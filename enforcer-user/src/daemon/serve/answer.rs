@@ -22,7 +22,7 @@ impl Daemon {
     pub(super) fn export(&mut self, scrape: Scrape, now: Now) {
         let engine = &self.engine;
         let look = || engine.pulse(now).and_then(|pulse| Ok((engine.vitals(&pulse)?, pulse)));
-        let (chronicle, journal) = (&engine.lookout.chronicle, &engine.metering.outlets.journal);
+        let (chronicle, journal) = (&engine.history.chronicle, &engine.metering.outlets.journal);
         if let Err(error) = self.exporter.answer(scrape, look, chronicle, journal, now.boot) {
             warn!("cannot serve the metrics: {error:#}");
         }

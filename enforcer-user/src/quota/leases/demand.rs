@@ -2,8 +2,8 @@
 
 use enforcer_common::Nanos;
 
-use super::Grant;
 use super::tap::{Level, Tap};
+use super::{Grant, Interest};
 
 /// A host that has used a limit within this time is busy at it.
 const BUSY: Nanos = Nanos::from_secs(5);
@@ -65,26 +65,28 @@ impl Demand {
         if now < self.hungry_until { (level.used + self.need).min(level.whole) } else { 0 }
     }
 
-    /// The size to ask for. With `is_expected` a little is kept even if nothing has been used.
+    /// The size to ask for. A little is kept of an expected limit even if nothing has been used.
     pub(super) fn want(
         &self,
         tap: Tap,
         level: Level,
         fleet: &Grant,
-        is_expected: bool,
+        interest: Interest,
         now: Nanos,
     ) -> u64 {
         let Level { whole, used, .. } = level;
         let warm = if fleet.is_short { tap.period().unwrap_or(BUSY).min(WARM) } else { WARM };
         let need = if self.is_active_within(warm, now) { self.need.max(1) } else { 0 };
         let usual = need.saturating_add((2.0 * self.rise) as u64);
-        let idle = |part: u64| part / (16 * fleet.hosts.max(1)) * u64::from(is_expected);
+        let idle = |part: u64| {
+            part / (16 * fleet.hosts.max(1)) * u64::from(interest == Interest::Expected)
+        };
         let spare = match tap {
             Tap::Budget(_) if fleet.is_short => 0,
             // What a host that dies is holding is lost, so that stays a small part of what is left.
             Tap::Budget(_) => {
                 let left = whole.saturating_sub(fleet.others + used);
-                let hosts = if self.is_busy(now) { fleet.busy + 1 } else { fleet.hosts + 1 };
+                let hosts = if self.is_busy(now) { fleet.busy } else { fleet.hosts }.max(1) + 1;
                 usual.max(idle(left).min(whole / 1000)).min(left / (4 * hosts))
             }
             _ if fleet.is_short => usual,

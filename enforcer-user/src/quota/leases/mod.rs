@@ -71,10 +71,19 @@ pub(crate) struct Grant {
     pub(crate) is_short: bool,
 }
 
+/// What a limit is to this host while nothing draws on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Interest {
+    None,
+    /// It is shown here, so what is left of it has to be known.
+    Watched,
+    /// An agent that may draw on it is here.
+    Expected,
+}
+
 struct Lease {
     source: Source,
-    /// An agent that may draw on it is on this host.
-    is_expected: bool,
+    interest: Interest,
     is_budget: bool,
     demand: Demand,
     level: Level,
@@ -109,20 +118,19 @@ impl Leases {
         Self { closed, ..Self::default() }
     }
 
-    /// Leases exactly these limits, each with whether it is expected to be used. Of the others,
-    /// budgets that are still `is_current` are remembered.
+    /// Leases exactly these limits. Of the others, budgets that are still `is_current` are remembered.
     pub(crate) fn cover(
         &mut self,
-        limits: impl IntoIterator<Item = (Pool, Source, bool)>,
+        limits: impl IntoIterator<Item = (Pool, Source, Interest)>,
         is_current: impl Fn(&Pool) -> bool,
     ) {
         let mut before = std::mem::take(&mut self.open);
-        for (pool, source, is_expected) in limits {
+        for (pool, source, interest) in limits {
             self.parting.remove(&pool);
             let lease = before.remove(&pool).unwrap_or_else(|| {
                 Lease::new(source, self.closed.remove(&pool).unwrap_or_default())
             });
-            self.open.insert(pool, Lease { source, is_expected, ..lease });
+            self.open.insert(pool, Lease { source, interest, ..lease });
         }
         for (pool, lease) in before.into_iter().filter(|(_, it)| it.grant.epoch != 0) {
             let used = lease.level.used * u64::from(lease.is_budget);
@@ -150,10 +158,13 @@ impl Leases {
     pub(crate) fn ask(&mut self, host: &Host<impl Store>, gives_back: bool) -> Vec<Ask> {
         let now = host.now.boot;
         let mut due = Vec::from_iter(self.open.iter_mut().filter(|(_, lease)| lease.is_due(now)));
-        due.sort_by_key(|(_, it)| (it.demand.least(it.level, now) == 0, it.told.map(|it| it.0)));
+        // A store that is being rebuilt grants nothing until it has heard of every budget.
+        let is_known = |it: &Lease| it.grant.epoch == 0 || it.grant.epoch == self.epoch;
+        let is_fed = |it: &Lease| it.demand.least(it.level, now) == 0;
+        due.sort_by_key(|(_, it)| (is_known(it), is_fed(it), it.told.map(|(at, _)| at)));
         let asks = due.into_iter().filter_map(|(pool, lease)| {
             let (tap, level) = (host.tap(lease)?, lease.level);
-            let want = lease.demand.want(tap, level, &lease.grant, lease.is_expected, now);
+            let want = lease.demand.want(tap, level, &lease.grant, lease.interest, now);
             let least = lease.demand.least(level, now);
             // Two hosts that each hold half of what one call needs would wait for each other.
             let is_of_no_use = lease.is_budget && lease.grant.is_short && level.size < least;
@@ -164,7 +175,7 @@ impl Leases {
             }
             Some(Ask { want, least, ..lease.facts(pool, tap, now) })
         });
-        asks.chain(self.parting.values().cloned()).take(MOST_ASKS).collect()
+        self.parting.values().take(MOST_ASKS / 2).cloned().chain(asks).take(MOST_ASKS).collect()
     }
 
     /// Gives back all that is left of each budget, for a daemon that is leaving.
@@ -209,9 +220,13 @@ impl Leases {
         }
     }
 
-    /// What other hosts were using of each limit when the store last said.
+    /// What other hosts were using of each limit when the store last said, if it has.
     pub(crate) fn used_elsewhere(&self) -> HashMap<Source, u64> {
-        self.open.values().map(|lease| (lease.source, lease.grant.others)).collect()
+        self.open
+            .values()
+            .filter(|lease| lease.told.is_some())
+            .map(|lease| (lease.source, lease.grant.others))
+            .collect()
     }
 
     /// For a host that goes on under another id, of which the store knows nothing.
@@ -230,7 +245,7 @@ impl Leases {
         all.any(|grant| grant.epoch != 0 && grant.epoch < self.epoch)
     }
 
-    /// The store does not answer. `hosts` were alive when it last did.
+    /// The store does not answer. `hosts` were alive when it last did, and none if it never has.
     pub(crate) fn cut_off(&mut self, host: &Host<impl Store>, rule: OnUnreachable, hosts: u64) {
         self.is_cut_off = true;
         for lease in self.open.values_mut() {
@@ -238,10 +253,12 @@ impl Leases {
             let (Level { whole, size, .. }, last) = (tap.level(host.now.boot), lease.grant);
             let share = match rule {
                 OnUnreachable::Refuse => 0,
+                // Or each new node would be a fresh budget.
+                OnUnreachable::Share if hosts == 0 => 0,
                 OnUnreachable::Share if tap.is_budget() => {
-                    last.claim.min(whole) + whole.saturating_sub(last.claims) / hosts.max(1)
+                    last.claim.min(whole) + whole.saturating_sub(last.claims) / hosts
                 }
-                OnUnreachable::Share if size == 0 => whole.div_ceil(hosts.max(1)),
+                OnUnreachable::Share if size == 0 => whole.div_ceil(hosts),
                 OnUnreachable::Share => 0,
             };
             if share > size {
@@ -273,7 +290,7 @@ impl Lease {
     fn new(source: Source, grant: Grant) -> Self {
         Self {
             source,
-            is_expected: false,
+            interest: Interest::None,
             is_budget: false,
             demand: Demand::default(),
             level: Level::default(),
@@ -301,9 +318,11 @@ impl Lease {
     fn runs_low(&self, tap: Tap, now: Nanos) -> bool {
         let Level { whole, size, used, .. } = self.level;
         let Some((_, told)) = self.told else {
-            return self.is_expected || size.max(used) != 0 || self.demand.is_busy(now);
+            return self.interest != Interest::None
+                || size.max(used) != 0
+                || self.demand.is_busy(now);
         };
-        let want = || self.demand.want(tap, self.level, &self.grant, self.is_expected, now);
+        let want = || self.demand.want(tap, self.level, &self.grant, self.interest, now);
         let is_low = self.demand.is_busy(now)
             && size < whole
             && (size < self.demand.least(self.level, now)
@@ -317,7 +336,7 @@ impl Lease {
             level if self.demand.is_busy(now) || level != told => Nanos(ROUND.0 / 2),
             _ if self.denied_at.is_some() && !self.grant.is_short => ROUND,
             level if level.size > level.used || (!self.is_budget && level.used != 0) => HOLDING,
-            _ if self.is_expected => WATCHING,
+            _ if self.interest != Interest::None => WATCHING,
             _ => Nanos::FOREVER,
         };
         self.is_urgent || now - at >= pause

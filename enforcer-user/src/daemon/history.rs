@@ -1,0 +1,143 @@
+//! Writes down what was spent and refused, and what for.
+
+use anyhow::Result;
+use enforcer_common::{AccountId, Nanos};
+use jiff::civil::Date;
+
+use super::engine::Engine;
+use crate::books::{Block, Reason};
+use crate::ledger::{Figures, Spend};
+use crate::policy::{Kind, Name, Scope};
+use crate::quota::Now;
+use crate::telemetry::{Cause, Chronicle, Event, Line};
+
+/// What a crash can lose of the breakdown by user, model and task.
+const WRITE: Nanos = Nanos::from_secs(2);
+const PRUNE: Nanos = Nanos::from_secs(3600);
+
+#[derive(Default)]
+pub(super) struct History {
+    pub(super) chronicle: Chronicle,
+    /// What has been spent today and is only in the kernel, while the ledger cannot be written.
+    stranded: Figures,
+    write_at: Nanos,
+    prune_at: Nanos,
+}
+
+impl History {
+    /// The exact and the estimated dollars of this host.
+    pub(super) fn spent_today(&self) -> (Date, [u64; 2]) {
+        let Figures { usd, estimated_usd, .. } =
+            self.chronicle.today.combine(self.stranded, i64::saturating_add);
+        (self.chronicle.day(), [usd, estimated_usd].map(|it| it.max(0).cast_unsigned()))
+    }
+}
+
+impl Engine {
+    /// Copies the kernel's counters to the ledger, notes what they were for, and returns them.
+    pub(super) fn take_stock(&mut self, now: Now) -> Result<Vec<Spend>> {
+        let today = self.accounts.today();
+        if self.history.chronicle.day() != today {
+            self.history.chronicle.begin_day(
+                today,
+                self.accounts.ledger.details(today..=today)?,
+                now.boot,
+            );
+        }
+        let moved = self.accounts.fold(now);
+        self.history.stranded = Figures::default();
+        if moved.is_err() {
+            let (zone, now) = (&self.source.policy.timezone, self.accounts.dated(now));
+            for row in self.accounts.books().recent_details(zone, now)? {
+                self.history.stranded +=
+                    if row.key.day == today { row.figures } else { Figures::default() };
+            }
+        }
+        let moved = moved?;
+        for Spend { scope, team, usage } in &moved {
+            let figures = Figures::of(*usage);
+            if scope.kind == Kind::Agent {
+                self.history.chronicle.note_spend(&scope.name, team.as_ref(), figures, now.boot);
+            }
+            self.break_down(scope, figures, now)?;
+        }
+        let journal = &self.metering.outlets.journal;
+        for (line, figures) in journal.turn_page(|agent| self.agents.contains_key(agent)) {
+            self.announce_refusals(&line, figures.refusals);
+            let team = self.agents.get(&line.agent).and_then(|agent| agent.team.as_ref());
+            self.history.chronicle.note_line(line, team, figures, now.boot);
+        }
+        Ok(moved)
+    }
+
+    /// Brings the ledger up to date, for `report`.
+    pub(super) fn flush(&mut self, now: Now) {
+        self.history.write_at = Nanos::ZERO;
+        self.fold(now);
+    }
+
+    pub(super) fn write_history(&mut self, now: Now) -> Result<()> {
+        let Self { history, accounts, agents, .. } = self;
+        if now.boot < history.write_at {
+            return Ok(());
+        }
+        if history.chronicle.unwritten().len() != 0 {
+            accounts.ledger.add_details(history.chronicle.unwritten())?;
+            history.chronicle.note_written();
+        }
+        history.chronicle.keep_those_of(|agent| {
+            agents.contains_key(agent) || accounts.directory.find(&Scope::agent(agent)).is_some()
+        });
+        if now.boot >= history.prune_at {
+            let (today, wall) = (accounts.today(), accounts.dated(now).wall);
+            accounts.ledger.prune(self.source.policy.retention, today, wall)?;
+            history.prune_at = now.boot + PRUNE;
+        }
+        history.write_at = now.boot + WRITE;
+        Ok(())
+    }
+
+    /// The kernel only counts, so for an agent in kernel mode the rest is put together here.
+    fn break_down(&mut self, scope: &Scope, figures: Figures, now: Now) -> Result<()> {
+        let Some(name) = scope.caller() else { return Ok(()) };
+        let Some(agent) = self.agents.get(&name).filter(|it| !it.mode.is_metered()) else {
+            return Ok(());
+        };
+        let (line, journal) =
+            (Line { user: agent.user.clone(), ..Line::of(&name) }, &self.metering.outlets.journal);
+        let admitted = Figures { refusals: 0, ..figures };
+        if scope.kind == Kind::Agent && line.user.is_some() && admitted != Figures::default() {
+            journal.note(line.clone(), admitted);
+        }
+        let id = self.accounts.directory.find(scope).filter(|_| figures.refusals > 0);
+        if let Some(block) = id.map(|id| self.obstacle(&name, id, now)).transpose()?.flatten() {
+            let Block { reason, limit, scope: of, .. } = block;
+            let status =
+                if reason == Reason::Protocol { "not_allowed" } else { reason.why().word() };
+            let line = Line { cause: Some(Cause { status, limit, scope: of }), ..line };
+            match scope.kind {
+                Kind::Agent => {
+                    journal.note(line, Figures { refusals: figures.refusals, ..Figures::default() })
+                }
+                _ => self.announce_refusals(&line, figures.refusals),
+            }
+        }
+        Ok(())
+    }
+
+    fn announce_refusals(&mut self, line: &Line, calls: i64) {
+        let Some(cause) = line.cause.clone().filter(|_| calls > 0) else { return };
+        let (agent, task_id) = (line.agent.clone(), line.task.clone());
+        let is_the_agents =
+            cause.scope.is_some() || (cause.limit.is_none() && cause.status != "not_allowed");
+        if is_the_agents && self.agents.get(&agent).is_some_and(|it| it.parking.is_none()) {
+            self.valet.note_refused(&agent);
+        }
+        self.metering.outlets.herald.announce(Event::Refused { agent, task_id, cause, calls });
+    }
+
+    pub(super) fn obstacle(&self, agent: &Name, id: AccountId, now: Now) -> Result<Option<Block>> {
+        let records = &self.accounts.records;
+        Block::behind_refusals(records, agent, records.account(id)?, now)
+    }
+}
