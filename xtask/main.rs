@@ -196,7 +196,7 @@ fn simulate(sh: &Shell) -> Result<()> {
     setup::python(sh)?;
     setup::valkey(sh)?;
     let built = Built::by(cmd!(sh, "cargo test --locked --workspace --lib --no-run"))?;
-    let only = ["fleet::simulation", "--nocapture"].map(String::from);
+    let only = ["fleet::simulation", "--nocapture", "--test-threads=1"].map(String::from);
     root::test(sh, &built.executable("enforcer_user")?, &only, None)
 }
 

@@ -2,9 +2,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context as _, Result};
+use enforcer_common::Meter;
 
 use super::print;
-use crate::policy::{self, Kind, Name, Policy, Portion, Priority};
+use crate::policy::{self, Kind, Name, Policy, Portion, Priority, show_amount};
 use crate::text::list;
 
 /// Validate a policy, and show the limits that it comes to
@@ -38,6 +39,7 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
                 let user = agent.user.iter().map(|user| format!(", user {user}"));
                 let priority =
                     (agent.priority != Priority::Normal).then(|| format!(", {}", agent.priority));
+                let essential = agent.is_essential.then(|| ", essential".to_owned());
                 let cgroups = agent.cgroups.iter().map(|path| path.as_str());
                 let place = if agent.is_placed() {
                     list(cgroups.chain(agent.interfaces.iter().map(String::as_str)))
@@ -48,7 +50,11 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
                 };
                 format!(
                     " ({place}{})",
-                    team.chain(user).chain(priority).chain(egress).collect::<String>()
+                    team.chain(user)
+                        .chain(priority)
+                        .chain(egress)
+                        .chain(essential)
+                        .collect::<String>()
                 )
             }
             None if scope.kind == Kind::Purse => continue,
@@ -86,6 +92,15 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
     }
     if !policy.discovery.is_empty() {
         print(format_args!("  labels from {}", list(&policy.discovery)))?;
+    }
+    if let Some(store) = &policy.store {
+        print(format_args!("  all hosts share these through {}", store.url))?;
+    }
+    if let Some(soft) = policy.alerts.soft_usd_per_day {
+        print(format_args!(
+            "  an emergency at 50% past {} in a day",
+            show_amount(soft, Meter::Usd)
+        ))?;
     }
     for warning in policy.advice(policy.agents.iter()) {
         print(format_args!("warning: {warning}"))?;

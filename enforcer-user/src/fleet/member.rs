@@ -134,7 +134,7 @@ impl Member {
             self.identity.hosts = reply.hosts.max(1);
         }
         self.health.is_reachable = true;
-        self.health.hosts = self.identity.hosts;
+        self.health.hosts = self.identity.hosts.max(1);
         self.health.seconds = std::time::Duration::from(now - sent_at).as_secs_f64();
         let answers = message.asks.iter().cloned().zip(reply.grants.iter().copied());
         self.leases.accept(host, reply.epoch, answers);
