@@ -2,6 +2,7 @@
 OPENAI_API_KEY, and prints how each call ended as JSON."""
 
 import argparse
+import asyncio
 import json
 import random
 import time
@@ -19,21 +20,22 @@ parser.add_argument("--until-error", action="store_true")
 args = parser.parse_args()
 
 options = {"default_headers": {"Connection": "close"}} if args.fresh else {}
-if args.http2:
-    options["http_client"] = openai.DefaultHttpxClient(http2=True)
-client = openai.OpenAI(**options)
+
+
+def order(number):
+    sizes = random.Random(number)
+    return {
+        "model": "gpt-4o",
+        "messages": [{"role": "user", "content": "word" * sizes.choice([5, 200, 2000, 20000])}],
+        "max_tokens": sizes.choice([5, 20, 60] if args.stream else [5, 200, 2000]),
+        "stream": args.stream,
+    }
 
 
 def call(number):
-    sizes = random.Random(number)
     began = time.monotonic()
     try:
-        reply = client.chat.completions.create(
-            model="gpt-4o",
-            messages=[{"role": "user", "content": "word" * sizes.choice([5, 200, 2000, 20000])}],
-            max_tokens=sizes.choice([5, 20, 60] if args.stream else [5, 200, 2000]),
-            stream=args.stream,
-        )
+        reply = client.chat.completions.create(**order(number))
         if args.stream:
             list(reply)
         outcome = "ok"
@@ -42,6 +44,27 @@ def call(number):
     return {"outcome": outcome, "seconds": time.monotonic() - began}
 
 
+async def multiplex():
+    """With tasks, since threads that share an HTTP/2 connection race in httpx."""
+    shared = openai.AsyncOpenAI(http_client=openai.DefaultAsyncHttpxClient(http2=True), **options)
+    numbers = iter(range(args.calls))
+
+    async def lane():
+        for number in numbers:
+            reply = await shared.chat.completions.create(**order(number))
+            if args.stream:
+                async for _ in reply:
+                    pass
+
+    await asyncio.gather(*(lane() for _ in range(args.threads)))
+
+
+if args.http2 and args.threads > 1:
+    asyncio.run(multiplex())
+    raise SystemExit
+if args.http2:
+    options["http_client"] = openai.DefaultHttpxClient(http2=True)
+client = openai.OpenAI(**options)
 with ThreadPoolExecutor(args.threads) as pool:
     for result in (pool.map if args.threads > 1 else map)(call, range(args.calls)):
         print(json.dumps(result), flush=True)

@@ -50,7 +50,11 @@ fn a_ca_is_rotated_with_overlap_and_a_bad_one_is_named() -> Result<()> {
     sandbox.shell("cp old.crt secret/ca.crt; cp new.crt secret/tls.crt")?;
     wait_for_status(0, "Enforcing")?;
     assert_eq!([issuer(&mut early), issuer(&mut both)], [None, Some("new".into())]);
-    wait_for_status(0, "does not trust")?;
+    // The daemon forgets what it has noted whenever it finds one of the files changed.
+    let status = || said(&mut sandbox.enforcer(&["status"])).unwrap().1;
+    wait_for("a note", || {
+        (issuer(&mut early).is_none() && status().contains("does not trust")).then_some(())
+    })?;
     assert_exact(&sandbox, "a");
     Ok(())
 }
