@@ -1,30 +1,45 @@
 //! Runs libFuzzer on stable Rust, with coverage and no sanitizer: the code under test has no `unsafe`.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
+use crate::cargo::Built;
 use crate::{setup, target};
 
 const FLAGS: &str = "--cfg fuzzing -Cdebug-assertions -Cpasses=sancov-module \
     -Cllvm-args=-sanitizer-coverage-level=4 -Cllvm-args=-sanitizer-coverage-inline-8bit-counters \
     -Cllvm-args=-sanitizer-coverage-pc-table -Cllvm-args=-sanitizer-coverage-trace-compares";
 
-pub(crate) fn run(sh: &Shell, seconds: u32) -> Result<()> {
+pub(crate) const TARGETS: [&str; 8] =
+    ["hello", "records", "dns", "policy", "labels", "request", "reply", "headers"];
+
+/// Runs each target for so long, and fails at the end if any has found something.
+pub(crate) fn run(sh: &Shell, seconds: u32, only: &[String]) -> Result<()> {
     setup::programs(sh, &[("c++", "g++")])?;
-    let (folder, seconds) = (target(sh).join("fuzz"), seconds.to_string());
-    let corpus = sh.create_dir(folder.join("corpus"))?;
+    let folder = target(sh).join("fuzz");
     // Naming the target keeps these flags off build scripts.
-    let cargo = cmd!(
+    let build = cmd!(
         sh,
-        "cargo run --locked --release --target host-tuple --target-dir {folder} --package enforcer-fuzz --example hello"
+        "cargo build --locked --target host-tuple --target-dir {folder} --package enforcer-fuzz --example targets"
     );
-    Ok(cargo
-        .args(["--features", "targets,libfuzzer-sys/link_libfuzzer", "--"])
-        .args([
+    let build = build.args(["--features", "targets,libfuzzer-sys/link_libfuzzer"]);
+    let build = build.envs([("RUSTFLAGS", FLAGS), ("CARGO_PROFILE_DEV_OPT_LEVEL", "1")]);
+    let (program, mut failed) = (Built::by(build)?.executable("targets")?, Vec::new());
+    for name in
+        TARGETS.into_iter().filter(|&name| only.is_empty() || only.iter().any(|it| it == name))
+    {
+        let corpus = sh.create_dir(folder.join("corpus").join(name))?;
+        let seeds = Some(format!("fuzz/inputs/{name}")).filter(|it| sh.path_exists(it));
+        let flags = [
             format!("-max_total_time={seconds}"),
-            format!("-artifact_prefix={}/", folder.display()),
-        ])
-        .arg(corpus)
-        .envs([("RUSTFLAGS", FLAGS), ("CARGO_PROFILE_RELEASE_LTO", "off")])
-        .run()?)
+            format!("-artifact_prefix={}/{name}-", folder.display()),
+        ];
+        let run = cmd!(
+            sh,
+            "{program} -timeout=10 -verbosity=0 -print_final_stats=1 {flags...} {corpus} {seeds...}"
+        );
+        failed.extend(run.env("ENFORCER_FUZZ", name).run().is_err().then_some(name));
+    }
+    ensure!(failed.is_empty(), "{failed:?} found something; keep each finding in fuzz/inputs");
+    Ok(())
 }

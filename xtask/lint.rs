@@ -1,11 +1,15 @@
+use std::path::{Path, PathBuf};
+
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
 use crate::{chart, ebpf, setup};
 
-const TOOLS: [&str; 2] = ["ruff==0.17.8", "mypy==2.5.0"];
+const TOOLS: [&str; 3] = ["ruff==0.17.8", "mypy==2.5.0", "check-jsonschema==0.*"];
 /// The rest of the Python is test clients, which need no types.
 const EXAMPLES: &str = "deploy/examples";
+const POLICIES: [&str; 2] =
+    ["deploy/examples/production.yaml", "deploy/compose/policy/policy.yaml"];
 
 pub(crate) fn run(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
@@ -17,8 +21,25 @@ pub(crate) fn run(sh: &Shell) -> Result<()> {
 
     let bin = setup::venv(sh).join("bin");
     cmd!(sh, "{bin}/pip install --quiet {TOOLS...}").run()?;
+    check_schema(sh, &bin)?;
     cmd!(sh, "{bin}/mypy --strict --cache-dir /dev/null {EXAMPLES}").run()?;
     cmd!(sh, "{bin}/ruff check --no-cache --line-length 100 tests/clients {EXAMPLES}").run()?;
     Ok(cmd!(sh, "{bin}/ruff format --check --no-cache --line-length 100 tests/clients {EXAMPLES}")
         .run()?)
+}
+
+/// Every policy in the docs and the examples has to pass the shipped schema.
+fn check_schema(sh: &Shell, bin: &Path) -> Result<()> {
+    let (folder, mut policies) = (sh.create_temp_dir()?, Vec::from(POLICIES.map(PathBuf::from)));
+    let pages = sh.read_dir("docs")?.into_iter().filter(|it| it.extension() == Some("md".as_ref()));
+    for page in pages.chain(["README.md".into()]) {
+        for (at, block) in sh.read_file(&page)?.split("```yaml\n").skip(1).enumerate() {
+            let name = page.file_stem().unwrap_or_default().display();
+            let file = folder.path().join(format!("{name}-{at}.yaml"));
+            sh.write_file(&file, block.split("```").next().unwrap_or_default())?;
+            policies.push(file);
+        }
+    }
+    let check = cmd!(sh, "{bin}/check-jsonschema --schemafile deploy/policy.schema.json");
+    Ok(check.args(policies).quiet().run()?)
 }

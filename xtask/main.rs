@@ -47,9 +47,9 @@ enum Task {
     },
     /// Run 1,000 simulated hosts against a real Valkey, and print what they cost it
     Simulate,
-    /// Measure what the hooks, metering and an idle daemon cost
+    /// Measure what enforcement costs beside its peers, and write the table in docs/performance.md
     Bench {
-        /// Only `kernel` or `metered` mode, `containers`, `fleet` or `tasks`
+        /// Only print `kernel`, `scale`, `metered`, `memory` or `history`; or `containers`, `fleet` or `tasks`
         #[arg(value_name = "MODE")]
         only: Option<PathBuf>,
     },
@@ -57,10 +57,18 @@ enum Task {
     Replay { recordings: PathBuf },
     /// Measure the token estimates against a folder of recorded traffic
     Estimates { recordings: PathBuf },
-    /// Fuzz the reader of TLS hellos against rustls
+    /// Run mixed agents through kills, reloads, stalls, clock jumps and a full disk
+    Soak {
+        #[arg(default_value_t = 20)]
+        minutes: u32,
+    },
+    /// Fuzz each reader of outside input
     Fuzz {
-        #[arg(default_value_t = 600)]
+        /// For each target
+        #[arg(default_value_t = 120)]
         seconds: u32,
+        #[arg(value_parser = fuzz::TARGETS)]
+        only: Vec<String>,
     },
     /// Run end-to-end tests on one of Debian's kernels, in QEMU
     Vm {
@@ -128,7 +136,12 @@ fn run(task: Task) -> Result<()> {
         }
         Task::Bench { only } => {
             setup::python(sh)?;
-            setup::other_clients(sh)?;
+            setup::programs(sh, setup::TESTS)?;
+            if only.as_deref() == Some(Path::new("containers")) {
+                setup::other_clients(sh)?;
+            } else if only.as_deref().is_none_or(|only| only == Path::new("metered")) {
+                setup::litellm(sh)?;
+            }
             let path = format!("{}:{}", sh.var("PATH")?, setup::nginx(sh)?.display());
             let _path = sh.push_env("PATH", path);
             harness(sh, "release", &["bench".into()].into_iter().chain(only).collect::<Vec<_>>())
@@ -157,7 +170,12 @@ fn run(task: Task) -> Result<()> {
             root::test(sh, &tests, &only, None)
         }
         Task::Simulate => simulate(sh),
-        Task::Fuzz { seconds } => fuzz::run(sh, seconds),
+        Task::Soak { minutes } => {
+            setup::programs(sh, setup::TESTS)?;
+            setup::python(sh)?;
+            harness(sh, "dev", &["soak".into(), minutes.to_string().into()])
+        }
+        Task::Fuzz { seconds, only } => fuzz::run(sh, seconds, &only),
         Task::Vm { kernel, kubernetes: true, .. } => vm::host::kubernetes(sh, &kernel),
         Task::Vm { kernel, systemd: true, .. } => vm::host::systemd(sh, &kernel),
         Task::Vm { kernel, only, .. } => vm::run(sh, &kernel, &end_to_end(sh)?, &only),

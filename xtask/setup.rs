@@ -169,6 +169,16 @@ fn recent_go(sh: &Shell) -> Result<PathBuf> {
     Ok(prefix.join("bin/go"))
 }
 
+/// In a virtualenv of its own, since it pins the SDKs that the tests use.
+pub(crate) fn litellm(sh: &Shell) -> Result<()> {
+    let own = venv(sh).join("litellm");
+    if !own.join("bin/litellm").exists() {
+        cmd!(sh, "{PYTHON} -m venv --clear {own}").run()?;
+        cmd!(sh, "{own}/bin/pip install --quiet --only-binary :all: litellm[proxy]").run()?;
+    }
+    Ok(())
+}
+
 /// Unpacks Debian's nginx, whose installation would start a server. Returns the program's folder.
 pub(crate) fn nginx(sh: &Shell) -> Result<PathBuf> {
     let unpacked = target(sh).join("nginx");

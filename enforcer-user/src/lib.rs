@@ -13,8 +13,8 @@
 //! | `ledger` | SQLite |
 //! | `fleet` | Valkey or Redis, between hosts |
 //! | `parked` | refused requests, in SQLite |
-//! | `telemetry` | events, metrics, alerts and reports |
 //! | `books` | the ledger and the maps, kept as one |
+//! | `telemetry` | events, metrics, alerts and reports |
 //! | `containers` | which labelled container is which agent |
 //! | `proxy` | metered connections: TLS, HTTP, WebSocket and pass-through |
 //! | `cluster` | what the daemon asks of Kubernetes besides its pods |
@@ -30,7 +30,9 @@ mod daemon;
 mod discovery;
 mod fleet;
 mod folders;
-
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod kernel;
 mod ledger;
 mod parked;

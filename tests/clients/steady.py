@@ -16,6 +16,7 @@ parser.add_argument("agent")
 parser.add_argument("--lanes", type=int, default=64, help="calls that can be under way at once")
 parser.add_argument("--model", default="gpt-4o")
 parser.add_argument("--max-tokens", type=int, default=20)
+parser.add_argument("--stream", action="store_true")
 parser.add_argument("--plain", action="store_true")
 args = parser.parse_args()
 
@@ -23,7 +24,8 @@ context = None if args.plain else ssl.create_default_context()
 idle = queue.LifoQueue()
 headers = {"authorization": f"Bearer {args.key}", "x-agent": args.agent}
 prompt = [{"role": "user", "content": "word" * 100}]
-body = json.dumps({"model": args.model, "messages": prompt, "max_tokens": args.max_tokens})
+order = {"model": args.model, "messages": prompt, "max_tokens": args.max_tokens}
+body = json.dumps(order | ({"stream": True} if args.stream else {}))
 
 
 def connect():

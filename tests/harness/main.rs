@@ -7,6 +7,7 @@ mod fleet_demo;
 mod prometheus;
 mod recordings;
 mod replay;
+mod soak;
 
 use std::path::PathBuf;
 
@@ -21,6 +22,9 @@ enum Job {
     },
     Bench {
         only: Option<bench::Mode>,
+    },
+    Soak {
+        minutes: u32,
     },
     Replay {
         recordings: PathBuf,
@@ -41,6 +45,7 @@ fn main() -> Result<()> {
         Job::Demo => demo::run(),
         Job::FleetDemo { picture } => fleet_demo::run(picture.as_deref()),
         Job::Bench { only } => bench::run(only),
+        Job::Soak { minutes } => soak::run(minutes),
         Job::Replay { recordings } => replay::run(&recordings),
         Job::Estimates { recordings } => estimates::run(&recordings),
         Job::Agent(agent) => agent.run(),

@@ -4,7 +4,6 @@ use std::io::{self, BufRead as _, BufReader, Read as _, Write as _};
 use std::net::TcpStream;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
 use rustls::pki_types::CertificateDer;
@@ -49,7 +48,7 @@ impl Connection {
     /// Returns the size of the reply's body, which must have a length. A refusal is an error.
     pub fn post(&mut self, path: &str, key: &str, body: &str) -> Result<u64> {
         let head = self.send(path, key, body)?;
-        let mut headers = [httparse::EMPTY_HEADER; 16];
+        let mut headers = [httparse::EMPTY_HEADER; 64];
         let mut reply = httparse::Response::new(&mut headers);
         reply.parse(&head)?;
         let length =
@@ -61,14 +60,10 @@ impl Connection {
         Ok(length)
     }
 
-    /// Reads a stream to its end, and returns the time to the first byte of its body.
-    pub fn first_byte(&mut self, path: &str, key: &str, body: &str) -> Result<Duration> {
-        let began = Instant::now();
+    /// Reads no more than the reply's head.
+    pub fn begin_stream(&mut self, path: &str, key: &str, body: &str) -> Result<()> {
         ensure!(self.send(path, key, body)?.starts_with(b"HTTP/1.1 200"), "the call was refused");
-        self.stream.fill_buf()?;
-        let time = began.elapsed();
-        self.read_through(b"\r\n0\r\n\r\n")?;
-        Ok(time)
+        Ok(())
     }
 
     /// Returns the reply's head.

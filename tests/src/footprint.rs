@@ -32,6 +32,10 @@ impl Footprint {
         })?;
         // The daemon returns what that answer took at its next write to the ledger.
         std::thread::sleep(std::time::Duration::from_secs(1));
+        Self::of(sandbox, daemon)
+    }
+
+    pub fn of(sandbox: &Sandbox, daemon: &Daemon) -> Result<Self> {
         let (pins, process) = (pins(sandbox, daemon), format!("/proc/{}", daemon.pid()));
         let open = |name| MapData::from_pin(pins.join(name));
         let waits = HashMap::<_, u64, u64>::try_from(Map::LruHashMap(open("UNKNOWN")?))?;
@@ -55,10 +59,17 @@ impl Footprint {
 }
 
 pub fn heap_kb(daemon: &Daemon) -> Result<u64> {
+    kb_of(daemon, "RssAnon:")
+}
+
+pub fn resident_kb(daemon: &Daemon) -> Result<u64> {
+    kb_of(daemon, "VmRSS:")
+}
+
+fn kb_of(daemon: &Daemon, field: &str) -> Result<u64> {
     let status = fs::read_to_string(format!("/proc/{}/status", daemon.pid()))?;
-    let heap =
-        status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next());
-    Ok(heap.context("no RssAnon")?.parse()?)
+    let size = status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next());
+    Ok(size.with_context(|| format!("no {field}"))?.parse()?)
 }
 
 /// The kernel's own table of whose each cgroup is.

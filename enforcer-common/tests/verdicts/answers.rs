@@ -3,42 +3,14 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use enforcer_common::fence::{Claim, Lists, Range, Reading, Rule, Sighting, Spot, Stream};
-use enforcer_common::layout::{AGENTS_LEARNED, Endpoint};
-use enforcer_common::{Fault, Nanos, NetworkId, SocketState};
+use enforcer_common::layout::AGENTS_LEARNED;
 use hickory_proto::op::{Message, Query, ResponseCode};
 use hickory_proto::rr::rdata::{CNAME, TXT};
 use hickory_proto::rr::{Name, RData, Record, RecordType};
 use proptest::prelude::*;
 
 use crate::fake::*;
-
-const RESOLVER: [u8; 4] = [192, 0, 2, 53];
-const ALLOWED: [&str; 2] = ["docs.test", "*.wild.test"];
-
-impl Lists for World {
-    fn has_range(&self, range: Range) -> bool {
-        range.start == Endpoint::new(RESOLVER.into(), 53)
-    }
-    fn has_name(&self, asked: &Rule) -> bool {
-        ALLOWED.iter().filter_map(|name| Rule::allowing(AGENT, name)).any(|rule| {
-            let bytes = (rule.bits / 8 - 4) as usize;
-            rule.agent == asked.agent && rule.name.0[..bytes] == asked.name.0[..bytes]
-        })
-    }
-    fn is_bound(&self, claim: &Claim) -> bool {
-        self.claims.lock().unwrap().contains(claim)
-    }
-    fn sighting(&self, _: &Spot) -> Option<Sighting> {
-        None
-    }
-    fn bind(&self, claim: &Claim, _: &Spot, _: Sighting) -> Result<(), Fault> {
-        self.claims.lock().unwrap().insert(*claim);
-        Ok(())
-    }
-    fn note_stray(&self, _: &Spot, _: Nanos) {}
-    fn note_stray_name(&self, _: &Claim, _: Nanos) {}
-}
+use crate::resolver::*;
 
 /// An answer by way of an alias, with a record between the addresses and one more after them.
 fn answer(labels: &[&str], addresses: &[IpAddr]) -> Message {
@@ -57,50 +29,6 @@ fn answer(labels: &[&str], addresses: &[IpAddr]) -> Message {
     }
     message.add_additional(Record::from_rdata(edge, 1, IpAddr::from([203, 0, 113, 66]).into()));
     message
-}
-
-fn learned_in(world: &World, source: [u8; 4], message: &[u8]) -> BTreeSet<(String, IpAddr)> {
-    hear(world, [&header(17, source)[..28], message].concat(), None);
-    claims(world)
-}
-
-fn header(protocol: u8, source: [u8; 4]) -> [u8; 40] {
-    let mut header = [0; 40];
-    (header[0], header[9], header[21], header[32]) = (0x45, protocol, 53, 5 << 4);
-    header[12..16].copy_from_slice(&source);
-    header
-}
-
-fn hear(world: &World, packet: Vec<u8>, stream: Option<&mut Stream>) {
-    world.agent().fence.set(1);
-    let packet = Packet(packet, SocketState::Open);
-    let _ = Reading::default().learn(world, &packet, (AGENT, NetworkId(1)), stream, Nanos::ZERO);
-}
-
-/// The same for messages over TCP, in segments that end at `cuts`.
-fn learned_over_tcp(messages: &[&[u8]], cuts: &[usize]) -> BTreeSet<(String, IpAddr)> {
-    let (world, mut stream) = (World::new(), Stream::default());
-    let framed = messages.iter().map(|m| [&(m.len() as u16).to_be_bytes(), *m].concat());
-    let bytes = framed.collect::<Vec<_>>().concat();
-    let ends = [&[0], cuts, &[bytes.len()]].concat();
-    let segments = ends.windows(2).map(|ends| (1 + ends[0] as u32, 0x10, &bytes[ends[0]..ends[1]]));
-    for (number, flags, payload) in [(0, 0x12, &[][..])].into_iter().chain(segments) {
-        let mut header = header(6, RESOLVER);
-        header[24..28].copy_from_slice(&number.to_be_bytes());
-        header[33] = flags;
-        hear(&world, [&header, payload].concat(), Some(&mut stream));
-    }
-    claims(&world)
-}
-
-fn claims(world: &World) -> BTreeSet<(String, IpAddr)> {
-    let pair = |claim: &Claim| {
-        (
-            claim.rule.name.bytes().map(char::from).collect(),
-            Endpoint::v6(claim.spot.address, 0).address(),
-        )
-    };
-    world.claims.lock().unwrap().iter().map(pair).collect()
 }
 
 fn learned(message: &[u8]) -> BTreeSet<(String, IpAddr)> {

@@ -8,6 +8,7 @@ mod fake;
 mod hello;
 mod limits;
 mod oracle;
+mod resolver;
 mod turns;
 
 use proptest::test_runner::{Config, RngSeed};

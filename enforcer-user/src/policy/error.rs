@@ -10,12 +10,22 @@ pub(crate) struct PolicyError {
     /// Line and column.
     pub(super) place: Option<(usize, usize)>,
     pub(super) message: String,
+    /// Of an unknown key: those that could stand there.
+    #[cfg(test)]
+    pub(super) valid: Vec<String>,
 }
 
 impl PolicyError {
     /// A fault of the policy as a whole.
     pub(super) fn whole(message: impl Into<String>) -> Self {
-        Self { path: String::new(), route: Vec::new(), place: None, message: message.into() }
+        Self {
+            path: String::new(),
+            route: Vec::new(),
+            place: None,
+            message: message.into(),
+            #[cfg(test)]
+            valid: Vec::new(),
+        }
     }
 }
 

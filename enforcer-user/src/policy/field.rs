@@ -30,8 +30,7 @@ impl<'a> Field<'a> {
         PolicyError {
             path: self.path.clone(),
             route: self.route.clone(),
-            place: None,
-            message: message.into(),
+            ..PolicyError::whole(message)
         }
     }
 
@@ -43,7 +42,11 @@ impl<'a> Field<'a> {
         } else {
             nearest(self.key, valid)
         };
-        self.error(format!("unknown key{hint}"))
+        let error = self.error(format!("unknown key{hint}"));
+        #[cfg(test)]
+        let error =
+            PolicyError { valid: valid.iter().map(|key| key.as_ref().into()).collect(), ..error };
+        error
     }
 
     /// Such as `agents.coder.limits`.

@@ -23,6 +23,8 @@ mod profile;
 mod provider;
 mod read;
 mod recovery;
+#[cfg(test)]
+mod reference;
 mod retention;
 mod runaway;
 mod schedule;

@@ -25,7 +25,7 @@ pub(crate) struct Price {
 
 impl Price {
     /// $3 in and $15 out for a million tokens, which is typical of the models that agents run on.
-    pub(super) const ASSUMED: Self = Self { input: 3000, cache_read: 300, output: 15_000 };
+    pub(crate) const ASSUMED: Self = Self { input: 3000, cache_read: 300, output: 15_000 };
 
     pub(super) fn is_free(self) -> bool {
         self.input == 0 && self.output == 0

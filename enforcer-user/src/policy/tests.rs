@@ -317,6 +317,7 @@ fn what_is_not_enforced_exactly_is_named() {
 fn every_policy_in_the_docs_is_valid() {
     let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
     let pages = std::fs::read_dir(root.join("docs")).unwrap().map(|entry| entry.unwrap().path());
+    let pages = pages.filter(|page| page.extension() == Some("md".as_ref()));
     let mut checked = 0;
     for page in pages.chain([root.join("README.md")]) {
         for block in std::fs::read_to_string(&page).unwrap().split("```yaml\n").skip(1) {

@@ -50,6 +50,8 @@ use tokio::sync::{Notify, mpsc, watch};
 use tracing::warn;
 
 pub(crate) use authority::{Authority, system_roots_pem};
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) use opening::Opening;
 pub(crate) use scopes::{Application, Opened};
 pub(crate) use teller::Teller;
 pub(crate) use trust::Trust;

@@ -5,7 +5,7 @@ use http::uri::Authority;
 use super::session::bare_host;
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Opening {
+pub(crate) enum Opening {
     /// With the host that the first request is for, by its target or else its `Host`.
     Http(Option<String>),
     Unfinished,
@@ -14,7 +14,7 @@ pub(super) enum Opening {
 }
 
 impl Opening {
-    pub(super) fn of(bytes: &[u8]) -> Self {
+    pub(crate) fn of(bytes: &[u8]) -> Self {
         let mut headers = [httparse::EMPTY_HEADER; 128];
         let mut request = httparse::Request::new(&mut headers);
         match request.parse(bytes) {

@@ -1,67 +1,49 @@
 //! What the hooks cost, as throughput with them over throughput with no enforcer at all.
 
-use std::time::Duration;
-
-use anyhow::{Context as _, Result, ensure};
-use enforcer_tests::sandbox::{self, Daemon, Sandbox};
+use anyhow::{Result, ensure};
+use enforcer_tests::sandbox::{self, Sandbox};
 use enforcer_tests::standin::Reply;
 use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
 use nix::unistd::Pid;
 
-use super::{POLICY, load, quartiles};
+use super::table::{Row, Target};
+use super::{POLICY, in_turns, load};
 
-const ROUNDS: usize = 21;
-const IDLE: Duration = Duration::from_secs(10);
+const ROUNDS: usize = 15;
 const BULK: usize = 1 << 20;
 
 const WORKS: [(&str, &str); 3] = [
-    ("keep-alive", "4 KB calls on open connections"),
-    ("new-connections", "one 4 KB call a connection"),
-    ("bulk", "1 MiB downloads from another site"),
+    ("keep-alive", "Kernel mode, open connections"),
+    ("new-connections", "Kernel mode, new connections"),
+    ("bulk", "Kernel mode, 1 MiB from another site"),
 ];
 
-pub(super) fn run() -> Result<()> {
-    stay_on_one_core()?;
-    let sandbox = Sandbox::new()?;
-    for (path, size) in [("/v1/chat/completions", 1000), ("/bulk", BULK)] {
-        sandbox
-            .provider
-            .script(path, Reply { pieces: vec![(vec![b'x'; size].into(), 0)], ..Reply::default() });
-    }
+pub(super) fn run() -> Result<Vec<Row>> {
+    let sandbox = on_one_core()?;
     sandbox.make_cgroup("a")?;
-    let mut rounds = Vec::new();
-    for round in 0..ROUNDS {
-        // Taking turns to go first cancels any drift.
-        rounds.push(if round % 2 == 0 {
-            (measure(&sandbox)?, measure_enforced(&sandbox)?)
-        } else {
-            let with = measure_enforced(&sandbox)?;
-            (measure(&sandbox)?, with)
-        });
-    }
-
-    println!(
-        "| Work | No enforcer, calls/s | With the hooks | Ratio | Middle half of {ROUNDS} rounds |"
-    );
-    println!("|---|---|---|---|---|");
-    for (at, (_, title)) in WORKS.iter().enumerate() {
-        let [_, without, _] = quartiles(rounds.iter().map(|(without, _)| without[at]));
-        let [_, with, _] = quartiles(rounds.iter().map(|(_, with)| with[at]));
-        let [low, ratio, high] =
-            quartiles(rounds.iter().map(|(without, with)| with[at] / without[at]));
-        println!("| {title} | {without:.0} | {with:.0} | {ratio:.2} | {low:.2} to {high:.2} |");
-    }
-    println!();
-    let (megabytes, load) = idle(&sandbox.enforce(&[], POLICY)?)?;
-    println!("Idle daemon: {megabytes:.1} MB resident, {:.2}% of a core", load * 100.0);
-    Ok(())
+    let rounds =
+        in_turns(
+            ROUNDS,
+            |side| if side == 0 { measure_enforced(&sandbox) } else { measure(&sandbox) },
+        )?;
+    let row = |(at, (_, title)): (usize, &(&str, &str))| {
+        let pairs = Vec::from_iter(rounds.iter().map(|pair| pair.each_ref().map(|it| it[at])));
+        Row::beside(title, "calls/s", "no enforcer", &pairs, Target::AtLeast(0.95))
+    };
+    Ok(WORKS.iter().enumerate().map(row).collect())
 }
 
 /// No idle core can then hide the hooks' cost, and the scheduler's choices add no noise.
-fn stay_on_one_core() -> Result<()> {
+pub(super) fn on_one_core() -> Result<Sandbox> {
     let mut core = CpuSet::new();
     core.set(sched_getcpu()?)?;
-    Ok(sched_setaffinity(Pid::from_raw(0), &core)?)
+    sched_setaffinity(Pid::from_raw(0), &core)?;
+    let sandbox = Sandbox::new()?;
+    for (path, size) in [("/v1/chat/completions", 1000), ("/bulk", BULK)] {
+        let reply = Reply { pieces: vec![(vec![b'x'; size].into(), 0)], ..Reply::default() };
+        sandbox.provider.script(path, reply);
+    }
+    Ok(sandbox)
 }
 
 fn measure(sandbox: &Sandbox) -> Result<Vec<f64>> {
@@ -79,18 +61,4 @@ fn measure_enforced(sandbox: &Sandbox) -> Result<Vec<f64>> {
     ensure!(admitted()? > before, "the hooks did not see the load");
     sandbox::run(&mut sandbox.enforcer(&["detach"]))?;
     Ok(rates)
-}
-
-/// Resident megabytes, and the share of a core.
-fn idle(daemon: &Daemon) -> Result<(f64, f64)> {
-    let read = |file: &str| std::fs::read_to_string(format!("/proc/{}/{file}", daemon.pid()));
-    let first_number = |text: &str| {
-        text.split_whitespace().find_map(|word| word.parse::<f64>().ok()).context("no number")
-    };
-    let before = first_number(&read("schedstat")?)?;
-    std::thread::sleep(IDLE);
-    let busy = first_number(&read("schedstat")?)? - before;
-    let status = read("status")?;
-    let resident = first_number(status.split_once("VmRSS:").context("no VmRSS")?.1)?;
-    Ok((resident * 1024.0 / 1e6, busy / IDLE.as_nanos() as f64))
 }

@@ -1,13 +1,14 @@
 //! The client of a benchmark, which runs as a process in the cgroup under test.
 
+use std::io::Read as _;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use enforcer_tests::client::{Connection, chat, trusting};
 use enforcer_tests::sandbox::{self, Sandbox};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-const SLICE: Duration = Duration::from_millis(400);
 pub(super) const FRESH_IDS: u32 = 250_000;
 const CHAT: &str = "/v1/chat/completions";
 
@@ -16,7 +17,8 @@ enum Work {
     KeepAlive,
     NewConnections,
     Bulk,
-    FirstByte,
+    /// One for each of `threads`. It prints a line once all are open, and holds them until its input ends.
+    Streams,
     /// So many calls in all, each with an id and a prompt of its own.
     FreshIds,
 }
@@ -28,26 +30,41 @@ pub struct Load {
     threads: usize,
     #[arg(long, default_value_t = 443)]
     port: u16,
+    #[arg(long, default_value_t = 0.4)]
+    seconds: f64,
+    /// In bytes
+    #[arg(long, default_value_t = 4000)]
+    prompt: usize,
 }
 
-/// Calls a second, or for `first-byte` the median in milliseconds.
-pub(super) fn measure(sandbox: &Sandbox, cgroup: &str, arguments: &[&str]) -> Result<f64> {
+#[derive(Serialize, Deserialize)]
+pub(super) struct Figures {
+    /// Calls a second.
+    pub(super) rate: f64,
+    pub(super) p50_ms: f64,
+    pub(super) p99_ms: f64,
+}
+
+pub(super) fn figures(sandbox: &Sandbox, cgroup: &str, arguments: &[&str]) -> Result<Figures> {
     let mut load = sandbox.command(cgroup, std::env::current_exe()?);
-    Ok(sandbox::run(load.arg("load").args(arguments))?.parse()?)
+    Ok(serde_json::from_str(&sandbox::run(load.arg("load").args(arguments))?)?)
+}
+
+pub(super) fn measure(sandbox: &Sandbox, cgroup: &str, arguments: &[&str]) -> Result<f64> {
+    figures(sandbox, cgroup, arguments).map(|figures| figures.rate)
 }
 
 impl Load {
     pub fn run(self) -> Result<()> {
-        let (config, request) = (trusting(&crate::ca_file())?, chat(4000, 100));
+        let (config, request) = (trusting(&crate::ca_file())?, chat(self.prompt, 100));
         let (host, path) = if self.work == Work::Bulk {
             ("files.example.com", "/bulk")
         } else {
             ("api.openai.com", CHAT)
         };
         let open = || Connection::open_at(&config, host, self.port);
-        if self.work == Work::FirstByte {
-            print!("{}", first_byte(open()?)?);
-            return Ok(());
+        if self.work == Work::Streams {
+            return hold_streams(self.threads, &request, open);
         }
 
         // Each connection has made one call before the clock starts.
@@ -56,44 +73,51 @@ impl Load {
                 .and_then(|mut connection| connection.post(path, "a", &request).map(|_| connection))
         };
         let connections = (0..self.threads).map(warm).collect::<Result<Vec<_>>>()?;
-        let began = Instant::now();
+        let (began, slice) = (Instant::now(), Duration::from_secs_f64(self.seconds));
         let call_in_a_loop = |mut connection: Connection| {
-            let mut calls = 0;
-            while self.work == Work::FreshIds && calls < FRESH_IDS / self.threads as u32 {
+            for _ in (0..FRESH_IDS / self.threads as u32).filter(|_| self.work == Work::FreshIds) {
                 let id = fastrand::u128(..).to_string();
                 connection.headers = format!("X-Task-Id: {id}\r\n");
                 connection.post(path, "a", &chat(4, 1).replace("word", &id))?;
-                calls += 1;
             }
-            while began.elapsed() < SLICE {
+            let mut times = Vec::new();
+            while times.is_empty() || began.elapsed() < slice {
+                let sent = Instant::now();
                 if self.work == Work::NewConnections {
                     connection = open()?;
                 }
                 connection.post(path, "a", &request)?;
-                calls += 1;
+                times.push(sent.elapsed());
             }
-            anyhow::Ok(calls)
+            anyhow::Ok(times)
         };
-        let calls: Result<u32> = std::thread::scope(|scope| {
-            let threads: Vec<_> =
-                connections.into_iter().map(|c| scope.spawn(|| call_in_a_loop(c))).collect();
-            threads.into_iter().map(|thread| thread.join().unwrap()).sum()
+        let times: Result<Vec<_>> = std::thread::scope(|scope| {
+            let threads =
+                Vec::from_iter(connections.into_iter().map(|c| scope.spawn(|| call_in_a_loop(c))));
+            threads.into_iter().map(|thread| thread.join().unwrap()).collect()
         });
-        print!("{}", f64::from(calls?) / began.elapsed().as_secs_f64());
+        let (took, mut times) = (began.elapsed(), times?.concat());
+        times.sort_unstable();
+        let [p50_ms, p99_ms] =
+            [50, 99].map(|at| times[(times.len() - 1) * at / 100].as_secs_f64() * 1e3);
+        print!(
+            "{}",
+            serde_json::to_string(&Figures {
+                rate: times.len() as f64 / took.as_secs_f64(),
+                p50_ms,
+                p99_ms
+            })?
+        );
         Ok(())
     }
 }
 
-/// The stream does not ask for its usage, so the enforcer has to edit the request and the reply.
-fn first_byte(mut connection: Connection) -> Result<f64> {
-    let mut request: Value = serde_json::from_str(&chat(4000, 1))?;
-    (request["stream"], request["interval_ms"]) = (true.into(), 0.into());
-    let (request, began, mut times) = (request.to_string(), Instant::now(), Vec::new());
-    while began.elapsed() < SLICE {
-        times.push(
-            connection.first_byte("/stream/v1/chat/completions", "a", &request)?.as_secs_f64()
-                * 1e3,
-        );
-    }
-    Ok(super::quartiles(times.into_iter())[1])
+fn hold_streams(count: usize, request: &str, open: impl Fn() -> Result<Connection>) -> Result<()> {
+    let mut request: Value = serde_json::from_str(request)?;
+    (request["stream"], request["interval_ms"]) = (true.into(), 5000.into());
+    let request = request.to_string();
+    let begin = |_| open().and_then(|mut it| it.begin_stream(CHAT, "a", &request).map(|()| it));
+    let _streams = (0..count).map(begin).collect::<Result<Vec<_>>>()?;
+    println!();
+    Ok(std::io::stdin().read_to_end(&mut Vec::new()).map(drop)?)
 }

@@ -1,12 +1,21 @@
 //! What enforcement costs. Each round measures every side of a comparison, in changing order.
 
 mod containers;
+mod history;
 mod kernel;
 pub mod load;
+mod memory;
 mod metered;
+mod peers;
+mod scale;
+mod table;
 mod tasks;
 
+use std::path::Path;
+
 use anyhow::Result;
+
+use self::table::Row;
 
 /// A limit on every meter, none of which is reached.
 const POLICY: &str = "\
@@ -21,24 +30,53 @@ agents:
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Mode {
-    Kernel,
     Metered,
+    Memory,
+    History,
+    Kernel,
+    Scale,
     Containers,
     Fleet,
     Tasks,
 }
 
+/// With no mode it measures all that has a target, and writes the table in the docs.
 pub fn run(only: Option<Mode>) -> Result<()> {
-    // Kernel mode goes last, since it stays on one core.
-    let all: [(_, fn() -> _); 5] = [
-        (Mode::Tasks, tasks::run),
-        (Mode::Fleet, fleet),
-        (Mode::Containers, containers::run),
-        (Mode::Metered, metered::run),
-        (Mode::Kernel, kernel::run),
-    ];
-    let mut wanted = all.into_iter().filter(|(mode, _)| only.is_none_or(|only| only == *mode));
-    wanted.try_for_each(|(_, run)| run())
+    let rows = match only {
+        Some(Mode::Containers) => return containers::run(),
+        Some(Mode::Fleet) => return fleet(),
+        Some(Mode::Tasks) => return tasks::run(),
+        Some(mode) => rows_of(mode)?,
+        None => {
+            let all = [Mode::Kernel, Mode::Scale, Mode::Metered, Mode::Memory, Mode::History];
+            all.into_iter().map(rows_of).collect::<Result<Vec<_>>>()?.concat()
+        }
+    };
+    println!("{}", table::of(&rows));
+    let page = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/performance.md");
+    if only.is_none() { table::write(&rows, &page) } else { Ok(()) }
+}
+
+/// On a thread of its own, whose namespaces and choice of cores end with it.
+fn rows_of(mode: Mode) -> Result<Vec<Row>> {
+    let measure = match mode {
+        Mode::Metered => metered::run,
+        Mode::Memory => memory::run,
+        Mode::History => history::run,
+        Mode::Kernel => kernel::run,
+        _ => scale::run,
+    };
+    std::thread::spawn(measure).join().unwrap()
+}
+
+/// Measures two sides in turns, so that drift falls on both alike.
+fn in_turns<T>(rounds: usize, mut measure: impl FnMut(usize) -> Result<T>) -> Result<Vec<[T; 2]>> {
+    let round = |number: usize| {
+        let mut pair = [measure(number % 2)?, measure(1 - number % 2)?];
+        pair.rotate_left(number % 2);
+        Ok(pair)
+    };
+    (0..rounds).map(round).collect()
 }
 
 fn fleet() -> Result<()> {

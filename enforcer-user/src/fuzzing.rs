@@ -1,0 +1,190 @@
+//! Feeds any bytes to each reader of outside input, and checks what must hold of the result.
+
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use http::request::Parts;
+use http::{HeaderName, HeaderValue, StatusCode};
+
+use crate::policy::{Api, Labelling, Labels, OnShortBudget, Policy, Price};
+use crate::provider::{
+    Keepsake, Object, PriceList, Pushback, Quote, Reader, Request, Texts, announced_in, keys_in,
+};
+use crate::proxy::Opening;
+use crate::quota::{Amount, Lineage};
+use crate::text::is_unprintable;
+
+/// Each has its seeds, and what it has found, in `fuzz/inputs/NAME`.
+pub const TARGETS: [(&str, Target); 5] = [
+    ("policy", policy),
+    ("labels", labels),
+    ("request", request),
+    ("reply", reply),
+    ("headers", headers),
+];
+
+type Target = fn(&[u8]) -> Option<()>;
+
+const CEILING: &str = "
+defaults: {mode: metered, limits: {requests-per-hour: 10, usd-per-day: 5}}
+ceiling: {limits: {requests-per-hour: 100}}
+teams: {red: {}}
+profiles: {fast: {limits: {requests-per-hour: 1000}}}
+schedules: {night: {from: '22:00', to: '06:00'}}
+";
+
+static PRICES: LazyLock<Arc<PriceList>> =
+    LazyLock::new(|| PriceList::new(Default::default(), None).into());
+
+fn policy(input: &[u8]) -> Option<()> {
+    match Policy::parse_with(str::from_utf8(input).ok()?, |_| Ok(Price::ASSUMED)) {
+        Ok(policy) => {
+            policy.advice(policy.agents.iter()).iter().for_each(|it| assert_plain(it));
+            policy
+                .limits_of(policy.agents.iter())
+                .for_each(|(scope, it)| assert_plain(&format!("{scope} {it}")));
+        }
+        Err(error) => assert_plain(&error.to_string()),
+    }
+    Some(())
+}
+
+/// Lines of `KEY=VALUE`.
+fn labels(input: &[u8]) -> Option<()> {
+    thread_local!(static POLICY: Option<Policy> = Policy::parse_with(CEILING, |_| Ok(Price::ASSUMED)).ok());
+    let pairs = str::from_utf8(input).ok()?.lines().filter_map(|line| line.split_once('='));
+    let pairs =
+        Vec::from_iter(pairs.map(|(key, value)| (format!("enforcer/{key}"), value.to_owned())));
+    let own = Labels::among(pairs.iter().map(|(key, value)| (key, value)));
+    let ruling =
+        POLICY.with(|it| Some(it.as_ref()?.rule_on(&Labelling { own, ..Labelling::default() })))?;
+    ruling.faults.iter().for_each(|fault| assert_plain(fault));
+    assert!(ruling.agent.mode.is_metered() && !ruling.agent.dry_run && !ruling.agent.is_essential);
+    for (_, limits) in ruling.agent.limits.in_each_case() {
+        let is_held =
+            |name, most| limits.iter().any(|(key, it)| key.to_string() == name && it.rate <= most);
+        assert!(
+            is_held("requests-per-hour", 100) && is_held("usd-per-day", 5_000_000_000),
+            "{limits}"
+        );
+    }
+    Some(())
+}
+
+fn request(input: &[u8]) -> Option<()> {
+    let (mut head, body) = message(input)?;
+    let mut request = Request::read(Api::OpenAi, &head, &body).ok()?;
+    let bound = quote(&request).bound(request.most_input, 1000, OnShortBudget::LowerLimit);
+    assert!(bound.with_limit(1).usd <= bound.with_limit(2).usd);
+    let is_json = |text: &[u8]| Object::parse(text).is_some();
+    assert!(
+        Keepsake::of(&request, &head, "https://a.test")
+            .is_none_or(|it| is_json(it.body.as_bytes()))
+    );
+    if let Some((texts, _)) = request.texts(&head) {
+        assert!(request.merged(&mut head.clone(), &[&texts, &texts]).is_none_or(|it| is_json(&it)));
+    }
+    request.for_model(&mut head.clone(), "another");
+
+    // A limit that was lowered to fit a budget has to be the limit of what is sent.
+    let can_be_lowered =
+        request.order.with_limit(&body, 7).is_some() && bound.lowest_limit.is_some();
+    let sent = request.edit(&mut head, body, Some(7), true);
+    if can_be_lowered {
+        let again = Request::read(Api::OpenAi, &head, &sent);
+        let limit = again.map(|it| quote(&it).bound(0, 1000, OnShortBudget::Refuse).output_limit);
+        assert!(limit.is_ok_and(|limit| limit <= 7), "{limit:?}");
+    }
+    Some(())
+}
+
+/// The path is the request's, and the rest the reply's.
+fn reply(input: &[u8]) -> Option<()> {
+    let (mut head, body) = message(input)?;
+    let headers = std::mem::take(&mut head.headers);
+    let mut request =
+        Request::read(Api::OpenAi, &head, &r#"{"model":"gpt-4o","input":["a","b"]}"#.into())
+            .ok()?;
+    request.is_overheard = true;
+    let read = |size: usize| {
+        let mut reader = Reader::new(&request, &headers);
+        let mut passed = Vec::from_iter(
+            body.chunks(size).flat_map(|it| reader.feed(Bytes::copy_from_slice(it))),
+        );
+        passed.extend(reader.rest());
+        assert_eq!(passed, body);
+        reader.take_calls();
+        quote(&request).bill(StatusCode::OK, &reader.finish(true), Amount::default())
+    };
+    let [whole, split] = [usize::MAX, input.len() % 13 + 1].map(read);
+    assert!(
+        whole.tokens == split.tokens || whole.tokens_are_estimated || split.tokens_are_estimated
+    );
+    let (texts, _) = request.texts(&head)?;
+    Texts::split(&[&texts, &texts], &body).map(drop)
+}
+
+fn headers(input: &[u8]) -> Option<()> {
+    Opening::of(input);
+    let (head, body) = message(input)?;
+    Pushback::read(&head.headers, &body, Duration::from_secs(600), SystemTime::UNIX_EPOCH);
+    for (api, seller) in [
+        (Api::OpenAi, None),
+        (Api::Anthropic, Some("groq")),
+        (Api::Gemini, None),
+        (Api::Bedrock, None),
+    ] {
+        announced_in(&head.headers, seller);
+        keys_in(api, &head);
+    }
+    let text = |name| {
+        head.headers.get(name).and_then(|it| str::from_utf8(it.as_bytes()).ok()).unwrap_or_default()
+    };
+    match Lineage::read(text("x-lineage"), text("x-task-id"), text("traceparent")) {
+        Ok(lineage) => assert_plain(lineage?.task().as_str()),
+        Err(error) => assert_plain(&error),
+    }
+    Some(())
+}
+
+/// A path, lines of `NAME: VALUE`, an empty line and a body.
+fn message(input: &[u8]) -> Option<(Parts, Bytes)> {
+    let end = input.windows(2).position(|pair| pair == b"\n\n")?;
+    let mut lines = input[..end].split(|&byte| byte == b'\n');
+    let (mut head, ()) = http::Request::post(lines.next()?).body(()).ok()?.into_parts();
+    for line in lines {
+        let (name, value) = line.split_at(line.iter().position(|&byte| byte == b':')?);
+        let value = HeaderValue::from_bytes(value[1..].trim_ascii()).ok()?;
+        head.headers.append(HeaderName::from_bytes(name).ok()?, value);
+    }
+    Some((head, Bytes::copy_from_slice(&input[end + 2..])))
+}
+
+fn quote(request: &Request) -> Quote {
+    Quote {
+        prices: Arc::clone(&PRICES),
+        seller: None,
+        order: request.order.clone(),
+        at: jiff::Timestamp::UNIX_EPOCH,
+    }
+}
+
+#[track_caller]
+fn assert_plain(text: &str) {
+    assert!(!text.contains(is_unprintable), "{text:?}");
+}
+
+#[test]
+fn every_seed_and_finding_passes() {
+    for (name, target) in TARGETS {
+        let folder = format!("{}/../fuzz/inputs/{name}", env!("CARGO_MANIFEST_DIR"));
+        let inputs = std::fs::read_dir(folder)
+            .unwrap()
+            .map(|file| std::fs::read(file.unwrap().path()).unwrap());
+        assert!(
+            inputs.filter_map(|input| target(&input)).count() != 0,
+            "no input of {name} gets to its end"
+        );
+    }
+}

@@ -1,0 +1,70 @@
+//! Every fuzz target, in one program. `ENFORCER_FUZZ` names the one to run.
+
+#![no_main]
+
+#[expect(dead_code, reason = "the tests use the rest")]
+#[path = "../enforcer-common/tests/verdicts/fake.rs"]
+mod fake;
+#[path = "../enforcer-common/tests/verdicts/oracle.rs"]
+mod oracle;
+#[path = "../enforcer-common/tests/verdicts/resolver.rs"]
+mod resolver;
+
+use std::sync::LazyLock;
+
+use enforcer_common::account::Counter;
+use enforcer_user::fuzzing::TARGETS;
+
+type Target = fn(&[u8]) -> Option<()>;
+
+static TARGET: LazyLock<Target> = LazyLock::new(|| {
+    let name = std::env::var("ENFORCER_FUZZ").unwrap();
+    let in_kernel: [(_, Target); 3] = [("hello", hello), ("records", records), ("dns", dns)];
+    in_kernel.into_iter().chain(TARGETS).find(|it| it.0 == name).expect("no such target").1
+});
+static HELLO: LazyLock<Vec<u8>> = LazyLock::new(|| fake::client_hello(fake::NAME, &["h2"]));
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    TARGET(input);
+});
+
+/// Any bytes, in segments of any size, as the start of a connection.
+fn hello(input: &[u8]) -> Option<()> {
+    let ([segment, edits], rest) = input.split_first_chunk()?;
+    let mut bytes = rest.to_vec();
+    // Few random inputs get as far as the extensions, so half are read as edits to a real hello.
+    if edits % 2 == 0 {
+        bytes.clone_from(&HELLO);
+        for &[kind, at, byte] in rest.as_chunks().0 {
+            let at = usize::from(at) % bytes.len();
+            if kind % 4 == 0 { bytes.insert(at, byte) } else { bytes[at] = byte }
+        }
+    }
+    oracle::check(&bytes, usize::from(*segment) + 1);
+    Some(())
+}
+
+/// Any bytes in both directions of an open connection. Whatever they are, all are counted.
+fn records(mut input: &[u8]) -> Option<()> {
+    let world = fake::World::new();
+    let mut connection = fake::Connection::established(&world, &[]);
+    let count = || world.count(Counter::BytesSent) + world.count(Counter::BytesReceived);
+    loop {
+        let (&lead, rest) = input.split_first()?;
+        let (payload, before) = (rest.get(..usize::from(lead / 2))?, count());
+        let _ = if lead % 2 == 0 { connection.send(payload) } else { connection.receive(payload) };
+        assert_eq!(count() - before, payload.len() as u64);
+        input = &rest[payload.len()..];
+    }
+}
+
+/// Any answer from the resolver, over UDP and over TCP. Only allowed names are learned from it.
+fn dns(input: &[u8]) -> Option<()> {
+    let (&cut, message) = input.split_first()?;
+    let over_udp = resolver::learned_in(&fake::World::new(), resolver::RESOLVER, message);
+    let over_tcp = resolver::learned_over_tcp(&[message], &[usize::from(cut).min(message.len())]);
+    for (name, _) in over_udp.iter().chain(&over_tcp) {
+        assert!(name == "docs.test" || name.ends_with(".wild.test"), "{name:?}");
+    }
+    Some(())
+}

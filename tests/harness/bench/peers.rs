@@ -1,0 +1,63 @@
+//! What metered mode is measured beside. Each has TLS on both sides, and ends with the sandbox.
+
+use std::fs;
+use std::net::TcpStream;
+
+use anyhow::{Context as _, Result};
+use enforcer_tests::sandbox::Sandbox;
+use enforcer_tests::standin::Issuer;
+use enforcer_tests::{venv, wait_for};
+
+pub(super) const NGINX_PORT: &str = "4443";
+pub(super) const LITELLM_PORT: &str = "4000";
+
+const NGINX: &str = "\
+daemon off; pid nginx.pid; worker_processes auto;
+events { worker_connections 1024; }
+http {
+  access_log off; keepalive_requests 100000000; client_body_buffer_size 64k;
+  client_body_temp_path body; proxy_temp_path proxy; fastcgi_temp_path f; uwsgi_temp_path u; scgi_temp_path s;
+  upstream provider { server 127.0.0.1:443; keepalive 64; keepalive_requests 100000000; }
+  server {
+    listen 4443 ssl reuseport; ssl_protocols TLSv1.3; ssl_certificate leaf.pem; ssl_certificate_key leaf.pem;
+    location / {
+      proxy_pass https://provider; proxy_http_version 1.1; proxy_buffering off;
+      proxy_set_header Connection ''; proxy_set_header Host $host; proxy_ssl_protocols TLSv1.3;
+      proxy_ssl_server_name on; proxy_ssl_name $host; proxy_ssl_verify on; proxy_ssl_trusted_certificate ca.pem;
+    }
+  }
+}";
+/// With no database it keeps no budgets either.
+const LITELLM: &str =
+    "model_list: [{model_name: gpt-4o, litellm_params: {model: openai/gpt-4o, api_key: a}}]";
+
+/// Starts both in the cgroup `free`.
+pub(super) fn start(sandbox: &Sandbox) -> Result<()> {
+    let (leaf, key) = Issuer::new(&sandbox.path("peers.pem"))?.certify("api.openai.com")?;
+    fs::write(sandbox.path("leaf.pem"), leaf.pem() + &key.serialize_pem())?;
+    let roots = [fs::read(sandbox.path("ca.pem"))?, fs::read(sandbox.path("peers.pem"))?];
+    fs::write(sandbox.path("ca.pem"), roots.concat())?;
+    fs::write(sandbox.path("nginx.conf"), NGINX)?;
+    let mut nginx = sandbox.command("free", "nginx");
+    nginx.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(sandbox.path("")).spawn()?;
+
+    fs::write(sandbox.path("litellm.yaml"), LITELLM)?;
+    let (workers, log) = (
+        std::thread::available_parallelism()?.to_string(),
+        fs::File::create(sandbox.path("litellm.log"))?,
+    );
+    let mut litellm = sandbox.command("free", venv().join("litellm/bin/litellm"));
+    litellm.args(["--config", "litellm.yaml", "--port", LITELLM_PORT, "--num_workers", &workers]);
+    litellm.args(["--ssl_certfile_path", "leaf.pem", "--ssl_keyfile_path", "leaf.pem"]);
+    litellm.envs([
+        ("LITELLM_LOCAL_MODEL_COST_MAP", "True"),
+        ("LITELLM_LOG", "ERROR"),
+        ("LITELLM_MODE", "PRODUCTION"),
+    ]);
+    litellm.stdout(log.try_clone()?).stderr(log).spawn()?;
+
+    let log = || fs::read_to_string(sandbox.path("litellm.log")).unwrap_or_default();
+    let is_up = |port| TcpStream::connect(format!("127.0.0.1:{port}")).is_ok();
+    wait_for("the peers", || (is_up(NGINX_PORT) && is_up(LITELLM_PORT)).then_some(()))
+        .with_context(log)
+}

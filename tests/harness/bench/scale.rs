@@ -1,0 +1,148 @@
+//! Kernel mode with thousands of agents.
+
+use std::fs;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, Result, ensure};
+use enforcer_tests::footprint::resident_kb;
+use enforcer_tests::node::Node;
+use enforcer_tests::sandbox::{self, Daemon, Sandbox};
+use nix::sys::signal::Signal;
+
+use super::kernel::on_one_core;
+use super::table::{Row, Target};
+use super::{in_turns, load};
+
+const ROUNDS: usize = 15;
+const IDLE: Duration = Duration::from_secs(4);
+
+pub(super) fn run() -> Result<Vec<Row>> {
+    let sandbox = on_one_core()?;
+    let beside_nftables = beside_nftables(&sandbox)?;
+    Ok([beside_nftables].into_iter().chain(ten_thousand(&sandbox)?).collect())
+}
+
+/// A policy of so many agents below `root`, whose cgroups it makes. None reaches its limits.
+fn policy(sandbox: &Sandbox, root: &str, agents: usize, rate: u32) -> Result<String> {
+    let mut policy = format!(
+        "roots: [~/{root}]\ndefaults:\n  estimate: {{model: gpt-4o}}\n  breakers: {{token-burn: off, token-spike: off}}\n  \
+         limits: {{connections-per-second: 1M, requests-per-minute: {rate}M, usd-per-day: 100M}}\nagents:\n"
+    );
+    for agent in 0..agents {
+        sandbox.make_cgroup(&format!("{root}/{agent}"))?;
+        policy += &format!("  a{agent}: {{cgroup: ~/{root}/{agent}}}\n");
+    }
+    Ok(policy)
+}
+
+/// nftables gets its fastest form: one lookup in a map, which leads to the agent's own limit.
+fn beside_nftables(sandbox: &Sandbox) -> Result<Row> {
+    let (ours, mount) = (policy(sandbox, "thousand", 1000, 100)?, sandbox::cgroup_mount()?);
+    let folder = sandbox.cgroup_folder("thousand");
+    let root = folder.strip_prefix(&mount)?.display();
+    let chains = (0..1000).map(|it| {
+        format!("chain a{it} {{ limit rate over 1000000/second counter drop; counter; }}\n")
+    });
+    let entries =
+        Vec::from_iter((0..1000).map(|it| format!("\"{root}/{it}\" : jump a{it}"))).join(",\n");
+    let rule = format!("tcp dport 443 tcp flags syn socket cgroupv2 level 3 vmap {{ {entries} }}");
+    let hook = format!("chain out {{ type filter hook output priority 0; {rule}; }}");
+    fs::write(
+        sandbox.path("rules.nft"),
+        format!("table inet agents {{\n{}{hook}\n}}\n", String::from_iter(chains)),
+    )?;
+    // nft looks for cgroups there, wherever they are mounted.
+    let usual = Path::new("/sys/fs/cgroup");
+    let bind = if mount == usual {
+        String::new()
+    } else {
+        format!("mount --bind {} {};", mount.display(), usual.display())
+    };
+
+    let measure = || {
+        load::measure(sandbox, "thousand/999", &["keep-alive"])?;
+        load::measure(sandbox, "thousand/999", &["new-connections", "--threads", "4"])
+    };
+    let pairs = in_turns(ROUNDS, |side| {
+        if side == 0 {
+            let _daemon = sandbox.enforce(&[], &ours)?;
+            let rate = measure()?;
+            ensure!(
+                sandbox.stats("a999")?["connections"]["admitted"] != 0,
+                "the hooks did not see the load"
+            );
+            return sandbox::run(&mut sandbox.enforcer(&["detach"])).map(|_| rate);
+        }
+        sandbox.shell(&format!("unshare --mount sh -ec '{bind} nft --file rules.nft'"))?;
+        let rate = measure()?;
+        let counters = sandbox.shell("nft list chain inet agents a999; nft flush ruleset")?;
+        ensure!(counters.matches("packets 0 ").count() == 1, "nftables did not see the load");
+        Ok(rate)
+    })?;
+    Ok(Row::beside(
+        "Kernel mode, new connections, 1,000 agents",
+        "calls/s",
+        "nftables",
+        &pairs,
+        Target::AtLeast(1.0),
+    ))
+}
+
+/// Two daemons with maps of their own run side by side, so that each round is short.
+fn ten_thousand(sandbox: &Sandbox) -> Result<Vec<Row>> {
+    let daemon = sandbox.enforce(&[], &policy(sandbox, "many", 10_000, 100)?)?;
+    let mut other = Node::new(sandbox, 0, &["few/0"], &policy(sandbox, "few", 1, 100)?)?;
+    other.start()?;
+    let cgroups = ["many/9999", "node-0/few/0"];
+    let pairs = in_turns(ROUNDS, |side| {
+        // The daemon's own work counts against the many alone.
+        daemon.signal([Signal::SIGCONT, Signal::SIGSTOP][side])?;
+        load::measure(sandbox, cgroups[side], &["keep-alive", "--threads", "4"])
+            .map(|rate| 1e6 / rate)
+    })?;
+    daemon.signal(Signal::SIGCONT)?;
+    ensure!(sandbox.stats("a9999")?["requests"]["admitted"] != 0, "the hooks did not see the load");
+    drop(other);
+
+    let reloads =
+        (101..106).map(|rate| reload(sandbox, &daemon, rate)).collect::<Result<Vec<_>>>()?;
+    std::thread::sleep(IDLE);
+    let idle = (0..5).map(|_| idle(&daemon)).collect::<Result<Vec<_>>>()?;
+    let megabytes = resident_kb(&daemon)? as f64 * 1024.0 / 1e6;
+    Ok(vec![
+        Row::beside(
+            "Kernel mode, 10,000 agents",
+            "µs a call",
+            "1 agent",
+            &pairs,
+            Target::AtMost(1.1),
+        ),
+        Row::alone("Their daemon's memory", "MB", &[megabytes], Target::AtMost(100.0)),
+        Row::alone("That daemon, idle", "% of a core", &idle, Target::AtMost(2.0)),
+        Row::alone("A reload that changes each of them", "s", &reloads, Target::AtMost(1.0)),
+    ])
+}
+
+/// Seconds from the signal until the daemon says that the policy is in force.
+fn reload(sandbox: &Sandbox, daemon: &Daemon, rate: u32) -> Result<f64> {
+    let count = || sandbox.log().matches("the policy is reloaded").count();
+    sandbox.write_policy(&policy(sandbox, "many", 10_000, rate)?)?;
+    let (before, began) = (count(), Instant::now());
+    daemon.signal(Signal::SIGHUP)?;
+    enforcer_tests::wait_for("the reload", || (count() > before).then_some(()))?;
+    let took = began.elapsed().as_secs_f64();
+    // It also notices the change of the file by itself.
+    sandbox::run(&mut sandbox.enforcer(&["status", "--probe", "live"])).map(|_| took)
+}
+
+/// In per cent of a core.
+fn idle(daemon: &Daemon) -> Result<f64> {
+    let busy = || {
+        let text = fs::read_to_string(format!("/proc/{}/schedstat", daemon.pid()))?;
+        anyhow::Ok(text.split(' ').next().context("no schedstat")?.parse::<f64>()?)
+    };
+    let before = busy()?;
+    std::thread::sleep(IDLE);
+    Ok((busy()? - before) / IDLE.as_nanos() as f64 * 100.0)
+}

@@ -1,0 +1,278 @@
+//! Mixed agents for a long time, while everything that can go wrong does.
+
+use std::fs;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, Result, ensure};
+use enforcer_tests::fleet::{Steady, every};
+use enforcer_tests::footprint::Footprint;
+use enforcer_tests::sandbox::{self, Daemon, Sandbox};
+use enforcer_tests::standin::Reply;
+use enforcer_tests::wait_for;
+
+const ROUND: f64 = 12.0;
+const CALLS_A_SECOND: f64 = 15.0;
+const LANES: u64 = 8;
+/// What a call of `steady.py` costs, and the most that is set aside for one.
+const COST: f64 = 0.000_467_5;
+const HOLD: f64 = 0.002;
+const AGENTS: [(&str, &str); 5] =
+    [("capped", ""), ("whole", ""), ("streams", "--stream"), ("counted", ""), ("free", "--stream")];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Mishap {
+    Churn,
+    Reload,
+    Stalls,
+    ClockJump,
+    FullDisk,
+    Kill,
+}
+
+struct Soak<'a> {
+    sandbox: &'a Sandbox,
+    daemon: Option<Daemon>,
+    random: fastrand::Rng,
+    /// Each cap is reached about halfway.
+    cap_in_calls: u64,
+    zone: String,
+    kills: u64,
+}
+
+pub fn run(minutes: u32) -> Result<()> {
+    let (sandbox, rounds) = (Sandbox::new()?, (f64::from(minutes) * 60.0 / ROUND) as usize);
+    ensure!(rounds != 0, "a soak takes at least a minute");
+    sandbox.shell("mkdir state && mount -t tmpfs -o size=32m none state && echo +0 > clock")?;
+    AGENTS.iter().try_for_each(|(name, _)| sandbox.make_cgroup(name))?;
+    // It is noon there, so no jump of the clock begins another day.
+    let offset = (12 - jiff::Timestamp::now().as_second() / 3600 % 24) * 3600;
+    let mut soak = Soak {
+        sandbox: &sandbox,
+        daemon: None,
+        random: fastrand::Rng::with_seed(9),
+        cap_in_calls: (rounds as f64 * ROUND * CALLS_A_SECOND / 2.0) as u64,
+        zone: format!("{:+03}:00", offset / 3600),
+        kills: 0,
+    };
+    soak.write_policy()?;
+    soak.start_daemon()?;
+    sandbox.trust_enforcer()?;
+
+    // A kill would hide a leak, so one daemon serves the last three fifths.
+    let (first_calm, mut footprints) = (rounds * 2 / 5, Vec::new());
+    for round in 0..rounds {
+        let is_calm = round >= first_calm;
+        soak.round(is_calm)
+            .and_then(|()| soak.check())
+            .with_context(|| format!("round {round}:\n{}", last_lines(&sandbox.log())))?;
+        if is_calm {
+            footprints.push(Footprint::of(&sandbox, soak.daemon.as_ref().unwrap())?);
+        }
+    }
+    soak.sum_up()?;
+    let [first, last] = [&footprints[footprints.len() / 10], &footprints[footprints.len() - 1]];
+    println!("At first: {first:?}\nAt last:  {last:?}");
+    ensure!(first.entries == last.entries, "a map has grown");
+    ensure!(last.descriptors <= first.descriptors + 2, "descriptors have leaked");
+    ensure!(last.heap_kb <= first.heap_kb + first.heap_kb / 10 + 2000, "the heap has grown");
+    Ok(())
+}
+
+impl Soak<'_> {
+    fn round(&mut self, is_calm: bool) -> Result<()> {
+        let start = |(name, flags): &(&str, &str)| {
+            Steady::new(
+                self.sandbox,
+                name,
+                "api.openai.com",
+                name,
+                &format!("--lanes {LANES} {flags}"),
+            )
+        };
+        let (mut clients, began) =
+            (AGENTS.iter().map(start).collect::<Result<Vec<_>>>()?, Instant::now());
+        clients.iter_mut().try_for_each(|it| it.begin(every(1.0 / CALLS_A_SECOND, 0.0..ROUND)))?;
+        let mut mishaps = vec![
+            Mishap::Churn,
+            Mishap::Reload,
+            Mishap::Stalls,
+            Mishap::ClockJump,
+            Mishap::FullDisk,
+        ];
+        mishaps.extend((!is_calm).then_some(Mishap::Kill));
+        self.random.shuffle(&mut mishaps);
+        for (number, &mishap) in mishaps.iter().enumerate() {
+            let due = Duration::from_secs_f64(ROUND * number as f64 / mishaps.len() as f64);
+            std::thread::sleep(due.saturating_sub(began.elapsed()));
+            self.cause(mishap).with_context(|| format!("{mishap:?}"))?;
+        }
+        for (client, (name, _)) in clients.into_iter().zip(AGENTS) {
+            let served = client.finish()?.iter().filter(|call| call.status == 200).count();
+            let is_unlimited = !matches!(name, "capped" | "counted");
+            ensure!(
+                !is_unlimited || served as f64 >= ROUND * CALLS_A_SECOND / 2.0,
+                "{name} had only {served} calls served"
+            );
+        }
+        Ok(())
+    }
+
+    fn cause(&mut self, mishap: Mishap) -> Result<()> {
+        let sandbox = self.sandbox;
+        match mishap {
+            Mishap::Churn => {
+                for mode in ["kernel", "metered"] {
+                    let name = format!("visitor-{}", self.random.u64(..));
+                    let mut run =
+                        sandbox.enforcer(&["run", "--agent", &name, "--mode", mode, "--"]);
+                    run.args([
+                        "curl",
+                        "--silent",
+                        "--fail",
+                        "--data",
+                        r#"{"model": "gpt-4o", "max_tokens": 1}"#,
+                    ]);
+                    sandbox::run(run.arg("https://api.openai.com/v1/chat/completions"))?;
+                }
+            }
+            Mishap::Reload => {
+                self.write_policy()?;
+                self.await_status()?;
+            }
+            Mishap::Stalls => {
+                let stall = Reply { delay: Duration::from_secs(2), ..Reply::error(504, "timeout") };
+                let reset = Reply {
+                    interval: Some(Duration::ZERO),
+                    cut_after: Some(0),
+                    ..Reply::error(200, "cut")
+                };
+                for (name, _) in AGENTS {
+                    sandbox
+                        .provider
+                        .account(name, |it| it.next.extend([stall.clone(), reset.clone()]));
+                }
+            }
+            Mishap::ClockJump => {
+                fs::write(
+                    sandbox.path("clock.new"),
+                    format!("{:+}m\n", self.random.i32(-300..300)),
+                )?;
+                fs::rename(sandbox.path("clock.new"), sandbox.path("clock"))?;
+            }
+            Mishap::FullDisk => {
+                sandbox.shell("cat /dev/zero > state/filler || sleep 1.2; rm state/filler")?;
+                self.await_status()?;
+            }
+            Mishap::Kill => {
+                (self.daemon, self.kills) = (None, self.kills + 1);
+                self.start_daemon()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// No cap is passed, and the ledger is within its bound of the stand-in's tally.
+    fn check(&self) -> Result<()> {
+        ensure!(self.billed("capped") <= self.dollar_cap(), "the dollar cap is passed");
+        ensure!(
+            self.sandbox.provider.tally("counted").requests <= self.cap_in_calls,
+            "the count is passed"
+        );
+        for name in ["capped", "whole", "streams"] {
+            let stats = wait_for("the holds", || {
+                self.sandbox.stats(name).ok().filter(|it| it["held_usd"] == 0.0)
+            })?;
+            let (billed, ledger) = (self.billed(name), stats["usd"].as_f64().unwrap());
+            let unknown = stats["requests"]["estimated"].as_u64().unwrap() + self.kills * LANES;
+            let bound = billed - 1e-9..=billed + unknown as f64 * HOLD + 1e-9;
+            ensure!(bound.contains(&ledger), "{name} has ${ledger} in the ledger, not {bound:?}");
+        }
+        for name in ["counted", "free"] {
+            let counted = self.sandbox.stats(name)?["requests"]["admitted"].as_u64().unwrap();
+            let served = self.sandbox.provider.tally(name).requests;
+            ensure!(counted >= served, "{name} has {counted} calls in the ledger, of {served}");
+        }
+        Ok(())
+    }
+
+    fn sum_up(&self) -> Result<()> {
+        println!(
+            "| Agent | Calls | In the ledger | Billed | In the ledger | Cap |\n|---|---|---|---|---|---|"
+        );
+        for (name, _) in AGENTS {
+            let (stats, tally) = (self.sandbox.stats(name)?, self.sandbox.provider.tally(name));
+            let cap = match name {
+                "capped" => format!("${:.2}", self.dollar_cap()),
+                "counted" => format!("{} calls", self.cap_in_calls),
+                _ => String::new(),
+            };
+            let (calls, usd) = (&stats["requests"]["admitted"], stats["usd"].as_f64().unwrap());
+            println!(
+                "| {name} | {} | {calls} | ${:.4} | ${usd:.4} | {cap} |",
+                tally.requests,
+                self.billed(name)
+            );
+            ensure!(
+                cap.is_empty() || stats["requests"]["refused"] != 0,
+                "{name} never reached its cap"
+            );
+        }
+        let log = self.sandbox.log();
+        let [full, reloads] =
+            ["the disk is full", "is reloaded"].map(|text| log.matches(text).count());
+        println!(
+            "{} kills, {reloads} reloads, and the disk was found full {full} times",
+            self.kills
+        );
+        ensure!(full != 0 && reloads != 0 && !log.contains("panicked"));
+        Ok(())
+    }
+
+    fn dollar_cap(&self) -> f64 {
+        (self.cap_in_calls as f64 * COST * 100.0).floor() / 100.0
+    }
+
+    fn billed(&self, agent: &str) -> f64 {
+        let tally = self.sandbox.provider.tally(agent);
+        (tally.input_tokens * 2500 + tally.output_tokens * 10_000) as f64 / 1e9
+    }
+
+    fn write_policy(&mut self) -> Result<()> {
+        let (usd, calls, rate) =
+            (self.dollar_cap(), self.cap_in_calls, self.random.u32(5000..9000));
+        self.sandbox.write_policy(&format!(
+            "timezone: '{}'\n\
+             defaults: {{mode: metered, limits: {{requests-per-minute: {rate}}}}}\n\
+             agents:\n  capped: {{cgroup: ~/capped, limits: {{usd-per-day: {usd}}}}}\n  \
+             whole: {{cgroup: ~/whole, breakers: off, retries: 1}}\n  streams: {{cgroup: ~/streams, breakers: off}}\n  \
+             counted: {{cgroup: ~/counted, mode: kernel, limits: {{requests-per-day: {calls}}}}}\n  \
+             free: {{cgroup: ~/free, mode: kernel}}\n",
+            self.zone
+        ))
+    }
+
+    fn start_daemon(&mut self) -> Result<()> {
+        let library = self.sandbox.shell("faketime -m -f +0 printenv LD_PRELOAD")?;
+        let mut daemon = self.sandbox.tool("env");
+        daemon.arg(format!("LD_PRELOAD={}", library.trim()));
+        daemon.args([
+            "FAKETIME_TIMESTAMP_FILE=clock",
+            "FAKETIME_CACHE_DURATION=1",
+            "FAKETIME_DONT_FAKE_MONOTONIC=1",
+            "NO_FAKE_STAT=1",
+        ]);
+        daemon.arg(&self.sandbox.program).args(["daemon", "--policy", "policy.yaml"]);
+        self.daemon = Some(self.sandbox.spawn(&mut daemon, "daemon.log")?);
+        self.await_status()
+    }
+
+    fn await_status(&self) -> Result<()> {
+        wait_for("it to enforce", || sandbox::run(&mut self.sandbox.enforcer(&["status"])).ok())
+            .map(drop)
+    }
+}
+
+fn last_lines(log: &str) -> String {
+    let lines = Vec::from_iter(log.lines());
+    lines[lines.len().saturating_sub(30)..].join("\n")
+}
