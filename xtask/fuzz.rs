@@ -23,6 +23,8 @@ pub(crate) fn run(sh: &Shell, seconds: u32, only: &[String]) -> Result<()> {
         "cargo build --locked --target host-tuple --target-dir {folder} --package enforcer-fuzz --example targets"
     );
     let build = build.args(["--features", "targets,libfuzzer-sys/link_libfuzzer"]);
+    // Optimising every dependency would take longer than the fuzzing.
+    let build = build.args(["--config", "profile.dev.package.'*'.opt-level=0"]);
     let build = build.envs([("RUSTFLAGS", FLAGS), ("CARGO_PROFILE_DEV_OPT_LEVEL", "1")]);
     let (program, mut failed) = (Built::by(build)?.executable("targets")?, Vec::new());
     for name in

@@ -326,7 +326,7 @@ impl fmt::Display for Limits {
     }
 }
 
-pub(super) fn unknown_limit(entry: &Field) -> PolicyError {
+fn unknown_limit(entry: &Field) -> PolicyError {
     let names = Limits::all_keys();
     // Providers' own abbreviations are nearer in spelling to keys that mean something else.
     let names: Vec<_> = match entry.key.to_ascii_lowercase().as_str() {

@@ -5,7 +5,7 @@ use std::fmt;
 
 use super::amount::{read_amount, show_amount};
 use super::field::{Field, Read};
-use super::limit::{Condition, unknown_limit};
+use super::limit::Condition;
 use super::name::among;
 use super::{Agent, Agents, Kind, LimitKey, Limits, Name, Policy, PolicyError, Scope};
 use crate::text::list;
@@ -64,7 +64,12 @@ impl Minimum {
                 _ if Limits::is_key(entry.key) => {
                     return Err(entry.error("only a rate of up to an hour can have a minimum"));
                 }
-                _ => return Err(unknown_limit(&entry)),
+                _ => {
+                    let rates = LimitKey::all().filter(|it| it.is_rate()).map(|it| it.to_string());
+                    return Err(
+                        entry.unknown_key(&Vec::from_iter(rates.chain(["providers".into()])))
+                    );
+                }
             }
         }
         Ok(minimum)

@@ -32,6 +32,8 @@ pub struct Load {
     port: u16,
     #[arg(long, default_value_t = 0.4)]
     seconds: f64,
+    #[arg(long, default_value = "a")]
+    key: String,
     /// In bytes
     #[arg(long, default_value_t = 4000)]
     prompt: usize,
@@ -69,8 +71,9 @@ impl Load {
 
         // Each connection has made one call before the clock starts.
         let warm = |_| {
-            open()
-                .and_then(|mut connection| connection.post(path, "a", &request).map(|_| connection))
+            open().and_then(|mut connection| {
+                connection.post(path, &self.key, &request).map(|_| connection)
+            })
         };
         let connections = (0..self.threads).map(warm).collect::<Result<Vec<_>>>()?;
         let (began, slice) = (Instant::now(), Duration::from_secs_f64(self.seconds));
@@ -78,7 +81,7 @@ impl Load {
             for _ in (0..FRESH_IDS / self.threads as u32).filter(|_| self.work == Work::FreshIds) {
                 let id = fastrand::u128(..).to_string();
                 connection.headers = format!("X-Task-Id: {id}\r\n");
-                connection.post(path, "a", &chat(4, 1).replace("word", &id))?;
+                connection.post(path, &self.key, &chat(4, 1).replace("word", &id))?;
             }
             let mut times = Vec::new();
             while times.is_empty() || began.elapsed() < slice {
@@ -86,7 +89,7 @@ impl Load {
                 if self.work == Work::NewConnections {
                     connection = open()?;
                 }
-                connection.post(path, "a", &request)?;
+                connection.post(path, &self.key, &request)?;
                 times.push(sent.elapsed());
             }
             anyhow::Ok(times)

@@ -22,7 +22,8 @@ pub(super) fn run() -> Result<Vec<Row>> {
     sandbox.provider.script("/v1/chat/completions", reply);
     let _daemon = sandbox.enforce(&["a", "free"], &format!("{POLICY}    mode: metered\n"))?;
     sandbox.trust_enforcer()?;
-    peers::start(&sandbox)?;
+    let key = format!("sk-{:032x}{:032x}", fastrand::u128(..), fastrand::u128(..));
+    peers::start(&sandbox, &key)?;
 
     let beside = |port, rounds, seconds| {
         in_turns(rounds, |side| {
@@ -30,7 +31,17 @@ pub(super) fn run() -> Result<Vec<Row>> {
             load::figures(
                 &sandbox,
                 cgroup,
-                &["keep-alive", "--threads", "32", "--port", port, "--seconds", seconds],
+                &[
+                    "keep-alive",
+                    "--threads",
+                    "32",
+                    "--port",
+                    port,
+                    "--seconds",
+                    seconds,
+                    "--key",
+                    &key,
+                ],
             )
         })
     };

@@ -32,7 +32,7 @@ const LITELLM: &str =
     "model_list: [{model_name: gpt-4o, litellm_params: {model: openai/gpt-4o, api_key: a}}]";
 
 /// Starts both in the cgroup `free`.
-pub(super) fn start(sandbox: &Sandbox) -> Result<()> {
+pub(super) fn start(sandbox: &Sandbox, key_of_litellm: &str) -> Result<()> {
     let (leaf, key) = Issuer::new(&sandbox.path("peers.pem"))?.certify("api.openai.com")?;
     fs::write(sandbox.path("leaf.pem"), leaf.pem() + &key.serialize_pem())?;
     let roots = [fs::read(sandbox.path("ca.pem"))?, fs::read(sandbox.path("peers.pem"))?];
@@ -54,6 +54,7 @@ pub(super) fn start(sandbox: &Sandbox) -> Result<()> {
         ("LITELLM_LOG", "ERROR"),
         ("LITELLM_MODE", "PRODUCTION"),
     ]);
+    litellm.env("LITELLM_MASTER_KEY", key_of_litellm);
     litellm.stdout(log.try_clone()?).stderr(log).spawn()?;
 
     let log = || fs::read_to_string(sandbox.path("litellm.log")).unwrap_or_default();
