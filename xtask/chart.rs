@@ -47,12 +47,18 @@ pub(crate) fn lint(sh: &Shell) -> Result<()> {
     cmd!(sh, "{helm} lint --strict --quiet {CHART} --values {EVERY_OPTION} --set ca.inject=false")
         .run()?;
     let every = ["--values", EVERY_OPTION, "--api-versions", INJECTION];
-    let renderings: [(&[&str], &[&str]); 5] = [
+    let renderings: [(&[&str], &[&str]); 4] = [
         (&[], &["kind: DaemonSet", "tls.key: "]),
-        (&every, &["kind: MutatingAdmissionPolicy", "--remove-taint=", "roots.pem: "]),
         (
             &every,
-            &["ca-file: /etc/enforcer-store/ca.crt", "webhook-file: ", "kind: PrometheusRule"],
+            &[
+                "kind: MutatingAdmissionPolicy",
+                "--remove-taint=",
+                "roots.pem: ",
+                "ca-file: /etc/enforcer-store/ca.crt",
+                "webhook-file: ",
+                "kind: PrometheusRule",
+            ],
         ),
         (&["--set", "store.create=true,store.storage.size="], &["name: data, emptyDir"]),
         (&["--set", "existingConfigMap=own-policy"], &["name: own-policy"]),

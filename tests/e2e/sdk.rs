@@ -109,7 +109,7 @@ fn a_spent_budget_stays_spent_until_the_next_day() -> Result<()> {
     assert_eq!(last.outcome, "APIConnectionError", "a timeout would be APITimeoutError");
     assert!(last.seconds < 5.0, "{last:?}");
     let spent = sandbox.provider.tally("a");
-    let billed = spent.input_tokens as f64 * 2.5e-6 + spent.output_tokens as f64 * 10e-6;
+    let billed = spent.usd();
     println!(
         "billed ${billed:.4} of $0.25 in {} calls; the SDK failed after {:.1} s",
         spent.requests, last.seconds

@@ -82,8 +82,7 @@ fn hold_a_cap() -> Result<()> {
     let _daemon = sandbox.enforce(&["swarm"], CAPPED)?;
     sandbox.trust_enforcer()?;
     print!("{}", sandbox::run(sandbox.command("swarm", std::env::current_exe()?).arg("swarm"))?);
-    let tally = sandbox.provider.tally("swarm");
-    let billed = tally.input_tokens as f64 * 2.5e-6 + tally.output_tokens as f64 * 10e-6;
+    let billed = sandbox.provider.tally("swarm").usd();
     println!("  the provider billed ${billed:.4}");
     show_stats(&sandbox)?;
     ensure!((0.9..=1.0).contains(&billed), "the demo did not go as it should");

@@ -82,8 +82,7 @@ pub fn run(picture_file: Option<&Path>) -> Result<()> {
         nodes[1].run("explain crawler").ok().filter(|it| it.contains("is exhausted"))
     })?;
     println!("$ enforcer explain crawler\n{explanation}");
-    let tally = sandbox.provider.tally("crawler");
-    let billed = tally.input_tokens as f64 * 2.5e-6 + tally.output_tokens as f64 * 10e-6;
+    let billed = sandbox.provider.tally("crawler").usd();
     println!("The provider has billed ${billed:.4} for team research.\n");
     ensure!((0.9..=1.0).contains(&billed), "the demo did not go as it should");
 

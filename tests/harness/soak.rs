@@ -233,8 +233,7 @@ impl Soak<'_> {
     }
 
     fn billed(&self, agent: &str) -> f64 {
-        let tally = self.sandbox.provider.tally(agent);
-        (tally.input_tokens * 2500 + tally.output_tokens * 10_000) as f64 / 1e9
+        self.sandbox.provider.tally(agent).usd()
     }
 
     fn write_policy(&mut self) -> Result<()> {

@@ -34,8 +34,6 @@ pub(crate) struct Accounts {
     paused: BTreeSet<Target>,
     /// When the kernel's clock stood at zero, by the store's. Days and months go by that clock.
     pub(crate) booted: Option<Nanos>,
-    /// Limits are shared with other hosts, from the next [`Self::provision`] on.
-    pub(crate) is_leasing: bool,
     /// Orders that the ledger could not take.
     pub(crate) unrecorded: Vec<Order>,
     zone: TimeZone,
@@ -63,7 +61,6 @@ impl Accounts {
             raises: Raises::new(),
             paused: BTreeSet::new(),
             booted: None,
-            is_leasing: false,
             unrecorded: Vec::new(),
             zone: zone.clone(),
             in_use: BTreeSet::new(),
@@ -137,8 +134,9 @@ impl Accounts {
         let outcome = self.try_to_provision(policy, agents, self.dated(now));
         if outcome.is_err() {
             // Limits that were set up but bind nobody are free again.
+            let is_leasing = self.directory.is_leasing;
             self.directory = Directory::adopt(&self.records)?;
-            self.directory.is_leasing = self.is_leasing;
+            self.directory.is_leasing = is_leasing;
         }
         outcome
     }
@@ -149,7 +147,6 @@ impl Accounts {
         agents: &BTreeMap<Name, Agent>,
         now: Now,
     ) -> Result<()> {
-        self.directory.is_leasing = self.is_leasing;
         self.raises = self.orders.raises(now.wall);
         policy.limits_of(agents.iter()).try_for_each(|(scope, _)| self.recall(&scope))?;
         self.books().enrol(agents.iter().map(|(name, agent)| (name, agent.team.as_ref())))?;

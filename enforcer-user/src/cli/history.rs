@@ -33,12 +33,12 @@ pub(super) fn run(folders: &Folders, args: &Args) -> Result<ExitCode> {
         let entry = |order| Entry { in_force: in_force.contains(&&order), order };
         Ok(books.ledger.history()?.into_iter().map(entry).collect())
     })?;
-    let row = |Entry { order: Order { at, deed, until, signature }, in_force }: &Entry| {
+    let row = |Entry { order: order @ Order { at, signature, .. }, in_force }: &Entry| {
         [
             format!("{at:.0}"),
             signature.by.to_string(),
             signature.host.to_string(),
-            format!("{deed}{}", until.map(|it| format!(" until {it:.0}")).unwrap_or_default()),
+            order.gist(),
             if *in_force { "yes" } else { "" }.into(),
             signature.reason.iter().map(ToString::to_string).collect(),
         ]

@@ -56,13 +56,11 @@ pub(super) fn give(
         }
         give_alone(folders, &mut books, instruction)
     })?;
-    for Order { deed, until, .. } in orders {
-        let (deed, until) =
-            (deed.to_string(), until.map(|it| format!(" until {it:.0}")).unwrap_or_default());
+    for deed in orders.iter().map(Order::gist) {
         // A limit's key keeps its case.
         let is_a_key = deed.split(' ').next().is_some_and(|word| word.contains('-'));
         let (first, rest) = deed.split_at(usize::from(!is_a_key));
-        print(format_args!("{}{rest}{until}.", first.to_uppercase()))?;
+        print(format_args!("{}{rest}.", first.to_uppercase()))?;
     }
     Ok(())
 }

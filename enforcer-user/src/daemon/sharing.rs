@@ -25,7 +25,7 @@ pub(super) fn plan(
     agents: &BTreeMap<Name, Agent>,
 ) -> Result<Option<String>> {
     let Accounts { records, directory, .. } = accounts;
-    desk.share_with_others(accounts.is_leasing);
+    desk.share_with_others(directory.is_leasing);
     let unlisted = accounts.unlisted_limits(policy);
     let all = policy
         .limits_of(agents.iter())

@@ -45,7 +45,7 @@ impl Tab {
         let lowered_to = admitted.hold().lowered_to;
         stake.served = Some(Served {
             model: quote.order.model.as_deref().and_then(Name::tamed),
-            provider: Served::provider_called(&payer.seller.name),
+            provider: payer.seller.name.clone(),
             operation: match quote.order.kind {
                 Kind::Generation if payer.seller.api == Api::Gemini => "generate_content",
                 Kind::Generation => "chat",

@@ -174,6 +174,12 @@ impl FromIterator<Order> for Orders {
 }
 
 impl Order {
+    /// What it does, and until when.
+    pub(crate) fn gist(&self) -> String {
+        let until = self.until.map(|until| format!(" until {until:.0}"));
+        format!("{}{}", self.deed, until.unwrap_or_default())
+    }
+
     pub(crate) fn kept_until(&self) -> Timestamp {
         let kept = match self.deed {
             Deed::Pause { .. } if self.until.is_none() => return Timestamp::MAX,
@@ -277,9 +283,7 @@ impl fmt::Display for Deed {
 impl fmt::Display for Order {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Signature { by, host, reason } = &self.signature;
-        self.deed.fmt(f)?;
-        self.until.iter().try_for_each(|until| write!(f, " until {until:.0}"))?;
-        write!(f, " (by {by} on {host} at {:.0}", self.at)?;
+        write!(f, "{} (by {by} on {host} at {:.0}", self.gist(), self.at)?;
         reason.iter().try_for_each(|reason| write!(f, ": {reason}"))?;
         f.write_str(")")
     }

@@ -39,8 +39,8 @@ pub(crate) struct Cause {
 #[derive(Clone)]
 pub(crate) struct Served {
     pub(crate) model: Option<Name>,
-    /// These two are OpenTelemetry's words.
     pub(crate) provider: Name,
+    /// OpenTelemetry's word.
     pub(crate) operation: &'static str,
     /// `None` if no answer came.
     pub(crate) status: Option<StatusCode>,
@@ -136,22 +136,6 @@ impl Pages {
             Some(tally) => change(tally),
             None => change(self.tallies.entry(agent.clone()).or_default()),
         }
-    }
-}
-
-impl Served {
-    /// OpenTelemetry's word for a provider of the policy, if it has another.
-    pub(crate) fn provider_called(name: &Name) -> Name {
-        let known = match name.as_str() {
-            "azure" => "azure.ai.openai",
-            "bedrock" | "bedrock-mantle" => "aws.bedrock",
-            "gemini" => "gcp.gemini",
-            "vertex" => "gcp.vertex_ai",
-            "mistral" => "mistral_ai",
-            "xai" => "x_ai",
-            _ => return name.clone(),
-        };
-        Name::new(known).unwrap_or_else(|_| name.clone())
     }
 }
 

@@ -58,7 +58,7 @@ impl Histograms {
         let with = |key, value: &str| {
             vec![
                 ("gen_ai_operation_name", call.operation.into()),
-                ("gen_ai_provider_name", call.provider.to_string()),
+                ("gen_ai_provider_name", provider_called(&call.provider).into()),
                 ("gen_ai_request_model", model.map_or(OTHER, Name::as_str).into()),
                 (key, value.into()),
             ]
@@ -74,6 +74,19 @@ impl Histograms {
         {
             self.tokens.get_or_create(&with("gen_ai_token_type", kind)).observe(tokens as f64);
         }
+    }
+}
+
+/// OpenTelemetry's word for a provider of the policy, if it has another.
+fn provider_called(name: &Name) -> &str {
+    match name.as_str() {
+        "azure" => "azure.ai.openai",
+        "bedrock" | "bedrock-mantle" => "aws.bedrock",
+        "gemini" => "gcp.gemini",
+        "vertex" => "gcp.vertex_ai",
+        "mistral" => "mistral_ai",
+        "xai" => "x_ai",
+        other => other,
     }
 }
 

@@ -35,8 +35,7 @@ fn hello() -> Ask {
 
 /// What the stand-in has served to `key`, at the price of `gpt-4o`.
 pub fn billed(sandbox: &Sandbox, key: &str) -> f64 {
-    let tally = sandbox.provider.tally(key);
-    (tally.input_tokens * 2500 + tally.output_tokens * 10_000) as f64 / 1e9
+    sandbox.provider.tally(key).usd()
 }
 
 /// The agent's stats once no call of its is under way.

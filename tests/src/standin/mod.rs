@@ -84,6 +84,13 @@ struct State {
     acceptor: TlsAcceptor,
 }
 
+impl Tally {
+    /// At the price of `gpt-4o`.
+    pub fn usd(&self) -> f64 {
+        (self.input_tokens * 2500 + self.output_tokens * 10_000) as f64 / 1e9
+    }
+}
+
 impl StandIn {
     /// Starts listening on the current runtime, and writes the CA's certificate to `ca_file`.
     pub(crate) async fn start(ca_file: &Path) -> Result<Self> {

@@ -198,7 +198,7 @@ impl Engine {
                 self.liaison = Some(liaison);
             }
         }
-        self.accounts.is_leasing = self.liaison.as_ref().is_some_and(|it| !it.is_joining);
+        self.accounts.directory.is_leasing = self.liaison.as_ref().is_some_and(|it| !it.is_joining);
         Ok(())
     }
 
