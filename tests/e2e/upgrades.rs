@@ -119,13 +119,15 @@ fn a_replaced_daemon_serves_its_streams_until_the_drain_time_is_up() -> Result<(
     let wait_for_streams = |count| {
         wait_for("the stream", || (sandbox.provider.tally("a").open_streams == count).then_some(()))
     };
-    a.begin(&stream(600))?;
+    sandbox.provider.stall_streams(true);
+    a.begin(&stream(50))?;
     wait_for_streams(1)?;
     let second = sandbox.start_daemon_with(&["--take-over", "--drain", "1s"])?;
     // A kubelet sends this as soon as the new pod is ready.
     first.signal(Signal::SIGTERM)?;
     assert_contains(&run(&mut sandbox.enforcer(&["status"]))?, "still draining");
     assert!(sandbox.stats("a")?["held_usd"].as_f64() > Some(0.0));
+    sandbox.provider.stall_streams(false);
     let answer = a.finish()?.remove(0);
     assert!(answer.error.is_none() && answer.text().ends_with("[DONE]\n\n"), "{:?}", answer.error);
     assert!(first.wait()?.success(), "the idle connection does not keep it");

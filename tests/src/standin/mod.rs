@@ -30,6 +30,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
 pub use account::{Account, Arrival};
@@ -81,6 +82,7 @@ struct State {
     posted: Vec<(String, Bytes)>,
     last: Seen,
     compresses: bool,
+    is_stalled: watch::Sender<bool>,
     acceptor: TlsAcceptor,
 }
 
@@ -104,6 +106,7 @@ impl StandIn {
             posted: Vec::new(),
             last: Seen::default(),
             compresses: false,
+            is_stalled: watch::Sender::new(false),
             acceptor: Issuer::new(ca_file)?.acceptor()?,
         })));
         for port in TLS_PORTS.into_iter().chain(PLAIN_PORTS) {
@@ -160,6 +163,11 @@ impl StandIn {
     /// Whether to gzip replies, streams too, for clients that accept it.
     pub fn compress(&self, compresses: bool) {
         self.0.lock().unwrap().compresses = compresses;
+    }
+
+    /// Keeps every stream open, and sends no more of any until it is told to go on.
+    pub fn stall_streams(&self, is_stalled: bool) {
+        self.0.lock().unwrap().is_stalled.send_replace(is_stalled);
     }
 
     /// Takes its certificates from a new CA, and writes that one's to `ca_file`.

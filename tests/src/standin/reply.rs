@@ -60,11 +60,13 @@ impl Reply {
             tally.open_streams += 1;
             tally.most_open_streams = tally.most_open_streams.max(tally.open_streams);
         });
+        let mut is_stalled = standin.0.lock().unwrap().is_stalled.subscribe();
         tokio::spawn(async move {
             for (piece, tokens) in
                 self.pieces.into_iter().take(self.cut_after.unwrap_or(usize::MAX))
             {
                 pause(interval).await;
+                let _ = is_stalled.wait_for(|&is| !is).await;
                 if sender.send_data(piece).await.is_err() {
                     break;
                 }
