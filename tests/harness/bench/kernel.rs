@@ -1,15 +1,19 @@
-//! What the hooks cost, as throughput with them over throughput with no enforcer at all.
+//! What the hooks cost, as throughput in an agent's cgroup over that in a cgroup with no hooks.
 
 use anyhow::{Result, ensure};
-use enforcer_tests::sandbox::{self, Sandbox};
+use enforcer_tests::sandbox::{Daemon, Sandbox};
 use enforcer_tests::standin::Reply;
 use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
+use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
+use super::load::Client;
 use super::table::{Row, Target};
-use super::{POLICY, in_turns, load};
+use super::{POLICY, in_turns};
 
-const ROUNDS: usize = 15;
+/// A virtual core's speed drifts by more within a second than the hooks cost, so rounds are short.
+const ROUNDS: usize = 151;
+const SECONDS: f64 = 0.04;
 const BULK: usize = 1 << 20;
 
 const WORKS: [(&str, &str); 3] = [
@@ -20,17 +24,32 @@ const WORKS: [(&str, &str); 3] = [
 
 pub(super) fn run() -> Result<Vec<Row>> {
     let sandbox = on_one_core()?;
-    sandbox.make_cgroup("a")?;
-    let rounds =
-        in_turns(
-            ROUNDS,
-            |side| if side == 0 { measure_enforced(&sandbox) } else { measure(&sandbox) },
-        )?;
-    let row = |(at, (_, title)): (usize, &(&str, &str))| {
-        let pairs = Vec::from_iter(rounds.iter().map(|pair| pair.each_ref().map(|it| it[at])));
-        Row::beside(title, "calls/s", "no enforcer", &pairs, Target::AtLeast(0.95))
+    let daemon = sandbox.enforce(&["a", "free"], POLICY)?;
+    let row = |(work, title)| {
+        let pairs = rates(&sandbox, &daemon, ["a", "free"], work, |_| Ok(()))?;
+        Ok(Row::beside(title, "calls/s", "no hooks", &pairs, Target::AtLeast(0.95)))
     };
-    Ok(WORKS.iter().enumerate().map(row).collect())
+    let rows = WORKS.into_iter().map(row).collect();
+    ensure!(sandbox.stats("a")?["requests"]["admitted"] != 0, "the hooks did not see the load");
+    rows
+}
+
+/// Calls a second from each of two cgroups. The daemon runs only in the first one's turns.
+pub(super) fn rates(
+    sandbox: &Sandbox,
+    daemon: &Daemon,
+    cgroups: [&str; 2],
+    work: &str,
+    before_turn: impl Fn(usize) -> Result<()>,
+) -> Result<Vec<[f64; 2]>> {
+    let start = |cgroup| Client::start(sandbox, cgroup, &format!("{work} --threads 4"));
+    let mut clients = [start(cgroups[0])?, start(cgroups[1])?];
+    let pairs = in_turns(ROUNDS, |side| {
+        before_turn(side)?;
+        daemon.signal([Signal::SIGCONT, Signal::SIGSTOP][side])?;
+        Ok(clients[side].call_for(SECONDS)?.rate)
+    });
+    daemon.signal(Signal::SIGCONT).and(pairs)
 }
 
 /// No idle core can then hide the hooks' cost, and the scheduler's choices add no noise.
@@ -44,21 +63,4 @@ pub(super) fn on_one_core() -> Result<Sandbox> {
         sandbox.provider.script(path, reply);
     }
     Ok(sandbox)
-}
-
-fn measure(sandbox: &Sandbox) -> Result<Vec<f64>> {
-    let one = |(work, _): &(&str, &str)| load::measure(sandbox, "a", &[work, "--threads", "4"]);
-    // The kernel is still busy for a moment after programs are loaded or freed.
-    one(&WORKS[0])?;
-    WORKS.iter().map(one).collect()
-}
-
-fn measure_enforced(sandbox: &Sandbox) -> Result<Vec<f64>> {
-    let _daemon = sandbox.enforce(&[], POLICY)?;
-    let admitted = || sandbox.stats("a").map(|stats| stats["requests"]["admitted"].as_u64());
-    let before = admitted()?;
-    let rates = measure(sandbox)?;
-    ensure!(admitted()? > before, "the hooks did not see the load");
-    sandbox::run(&mut sandbox.enforcer(&["detach"]))?;
-    Ok(rates)
 }

@@ -1,13 +1,14 @@
 //! The client of a benchmark, which runs as a process in the cgroup under test.
 
-use std::io::Read as _;
+use std::io::{BufRead as _, BufReader, Read as _, Write as _};
+use std::process::{Child, ChildStdout, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use enforcer_tests::client::{Connection, chat, trusting};
-use enforcer_tests::sandbox::{self, Sandbox};
+use enforcer_tests::sandbox::Sandbox;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 pub(super) const FRESH_IDS: u32 = 250_000;
 const CHAT: &str = "/v1/chat/completions";
@@ -23,6 +24,7 @@ enum Work {
     FreshIds,
 }
 
+/// For each line of its input it calls for that many seconds, and prints its figures.
 #[derive(clap::Args)]
 pub struct Load {
     work: Work,
@@ -30,8 +32,6 @@ pub struct Load {
     threads: usize,
     #[arg(long, default_value_t = 443)]
     port: u16,
-    #[arg(long, default_value_t = 0.4)]
-    seconds: f64,
     #[arg(long, default_value = "a")]
     key: String,
     /// In bytes
@@ -47,76 +47,111 @@ pub(super) struct Figures {
     pub(super) p99_ms: f64,
 }
 
-pub(super) fn figures(sandbox: &Sandbox, cgroup: &str, arguments: &[&str]) -> Result<Figures> {
-    let mut load = sandbox.command(cgroup, std::env::current_exe()?);
-    Ok(serde_json::from_str(&sandbox::run(load.arg("load").args(arguments))?)?)
+/// A running [`Load`]. It keeps its connections between rounds, and ends with its input.
+pub(super) struct Client(Child, BufReader<ChildStdout>);
+
+impl Client {
+    pub(super) fn start(sandbox: &Sandbox, cgroup: &str, arguments: &str) -> Result<Self> {
+        let mut load = sandbox.command(cgroup, std::env::current_exe()?);
+        load.arg("load").args(arguments.split(' ')).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut child = load.spawn()?;
+        let output = BufReader::new(child.stdout.take().unwrap());
+        let mut client = Self(child, output);
+        client.next_line().map(|_| client)
+    }
+
+    pub(super) fn call_for(&mut self, seconds: f64) -> Result<Figures> {
+        writeln!(self.0.stdin.as_ref().unwrap(), "{seconds}")?;
+        Ok(serde_json::from_str(&self.next_line()?)?)
+    }
+
+    fn next_line(&mut self) -> Result<String> {
+        Ok((&mut self.1).lines().next().context("the load has failed")??)
+    }
 }
 
-pub(super) fn measure(sandbox: &Sandbox, cgroup: &str, arguments: &[&str]) -> Result<f64> {
-    figures(sandbox, cgroup, arguments).map(|figures| figures.rate)
+impl Drop for Client {
+    fn drop(&mut self) {
+        let _ = self.0.wait();
+    }
 }
 
 impl Load {
     pub fn run(self) -> Result<()> {
-        let (config, request) = (trusting(&crate::ca_file())?, chat(self.prompt, 100));
-        let (host, path) = if self.work == Work::Bulk {
-            ("files.example.com", "/bulk")
-        } else {
-            ("api.openai.com", CHAT)
+        let config = trusting(&crate::ca_file())?;
+        let (host, path) = match self.work {
+            Work::Bulk => ("files.example.com", "/bulk"),
+            _ => ("api.openai.com", CHAT),
         };
         let open = || Connection::open_at(&config, host, self.port);
         if self.work == Work::Streams {
-            return hold_streams(self.threads, &request, open);
+            return hold_streams(self.threads, request(self.prompt, 0), open);
         }
 
-        // Each connection has made one call before the clock starts.
-        let warm = |_| {
-            open().and_then(|mut connection| {
-                connection.post(path, &self.key, &request).map(|_| connection)
-            })
+        // Each connection has a conversation of its own, and has made a call before the clock starts.
+        let warm = |seed| {
+            let (mut connection, request) = (open()?, request(self.prompt, seed).to_string());
+            connection.post(path, &self.key, &request).map(|_| (connection, request))
         };
-        let connections = (0..self.threads).map(warm).collect::<Result<Vec<_>>>()?;
-        let (began, slice) = (Instant::now(), Duration::from_secs_f64(self.seconds));
-        let call_in_a_loop = |mut connection: Connection| {
+        let mut callers = (0..self.threads as u64).map(warm).collect::<Result<Vec<_>>>()?;
+        println!();
+        let call_until = |end: Instant, (connection, request): &mut (Connection, String)| {
             for _ in (0..FRESH_IDS / self.threads as u32).filter(|_| self.work == Work::FreshIds) {
                 let id = fastrand::u128(..).to_string();
                 connection.headers = format!("X-Task-Id: {id}\r\n");
                 connection.post(path, &self.key, &chat(4, 1).replace("word", &id))?;
             }
             let mut times = Vec::new();
-            while times.is_empty() || began.elapsed() < slice {
+            while times.is_empty() || Instant::now() < end {
                 let sent = Instant::now();
                 if self.work == Work::NewConnections {
-                    connection = open()?;
+                    *connection = open()?;
                 }
-                connection.post(path, &self.key, &request)?;
+                connection.post(path, &self.key, request)?;
                 times.push(sent.elapsed());
             }
             anyhow::Ok(times)
         };
-        let times: Result<Vec<_>> = std::thread::scope(|scope| {
-            let threads =
-                Vec::from_iter(connections.into_iter().map(|c| scope.spawn(|| call_in_a_loop(c))));
-            threads.into_iter().map(|thread| thread.join().unwrap()).collect()
-        });
-        let (took, mut times) = (began.elapsed(), times?.concat());
-        times.sort_unstable();
-        let [p50_ms, p99_ms] =
-            [50, 99].map(|at| times[(times.len() - 1) * at / 100].as_secs_f64() * 1e3);
-        print!(
-            "{}",
-            serde_json::to_string(&Figures {
-                rate: times.len() as f64 / took.as_secs_f64(),
-                p50_ms,
-                p99_ms
-            })?
-        );
+        for seconds in std::io::stdin().lines() {
+            let began = Instant::now();
+            let end = began + Duration::from_secs_f64(seconds?.parse()?);
+            let times: Result<Vec<_>> = std::thread::scope(|scope| {
+                let start = |caller| scope.spawn(move || call_until(end, caller));
+                let threads = Vec::from_iter(callers.iter_mut().map(start));
+                threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+            });
+            println!("{}", serde_json::to_string(&Figures::of(began.elapsed(), times?.concat()))?);
+        }
         Ok(())
     }
 }
 
-fn hold_streams(count: usize, request: &str, open: impl Fn() -> Result<Connection>) -> Result<()> {
-    let mut request: Value = serde_json::from_str(request)?;
+impl Figures {
+    fn of(took: Duration, mut times: Vec<Duration>) -> Self {
+        times.sort_unstable();
+        let [p50_ms, p99_ms] =
+            [50, 99].map(|at| times[(times.len() - 1) * at / 100].as_secs_f64() * 1e3);
+        Self { rate: times.len() as f64 / took.as_secs_f64(), p50_ms, p99_ms }
+    }
+}
+
+/// Words of uneven length, since the breakers read a text word by word.
+pub(super) fn prose(bytes: usize, seed: u64) -> String {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let word = || String::from_iter((0..random.usize(1..9)).map(|_| random.lowercase())) + " ";
+    std::iter::repeat_with(word).flat_map(String::into_bytes).take(bytes).map(char::from).collect()
+}
+
+fn request(bytes: usize, seed: u64) -> Value {
+    let messages = [json!({"role": "user", "content": prose(bytes, seed)})];
+    json!({"model": "gpt-4o", "messages": messages, "max_tokens": 100})
+}
+
+fn hold_streams(
+    count: usize,
+    mut request: Value,
+    open: impl Fn() -> Result<Connection>,
+) -> Result<()> {
     (request["stream"], request["interval_ms"]) = (true.into(), 5000.into());
     let request = request.to_string();
     let begin = |_| open().and_then(|mut it| it.begin_stream(CHAT, "a", &request).map(|()| it));

@@ -5,16 +5,17 @@ use enforcer_tests::sandbox::Sandbox;
 use enforcer_tests::standin::Reply;
 use serde_json::json;
 
+use super::load::{self, Client};
 use super::peers::{self, LITELLM_PORT, NGINX_PORT};
 use super::table::{Row, Target};
-use super::{POLICY, in_turns, load};
+use super::{POLICY, in_turns};
 
-const ROUNDS: usize = 15;
+const ROUNDS: usize = 31;
 
 pub(super) fn run() -> Result<Vec<Row>> {
     let sandbox = Sandbox::new()?;
     let usage = json!({"prompt_tokens": 1000, "completion_tokens": 100, "total_tokens": 1100});
-    let message = json!({"role": "assistant", "content": "word ".repeat(170)});
+    let message = json!({"role": "assistant", "content": load::prose(850, 0)});
     let choice = json!({"index": 0, "message": message, "finish_reason": "stop"});
     let body = json!({"model": "gpt-4o", "choices": [choice], "usage": usage}).to_string();
     let headers = vec![("content-type".into(), "application/json".into())];
@@ -25,32 +26,22 @@ pub(super) fn run() -> Result<Vec<Row>> {
     let key = format!("sk-{:032x}{:032x}", fastrand::u128(..), fastrand::u128(..));
     peers::start(&sandbox, &key)?;
 
-    let beside = |port, rounds, seconds| {
-        in_turns(rounds, |side| {
-            let (cgroup, port, seconds) = [("a", "443", "0.4"), ("free", port, seconds)][side];
-            load::figures(
-                &sandbox,
-                cgroup,
-                &[
-                    "keep-alive",
-                    "--threads",
-                    "32",
-                    "--port",
-                    port,
-                    "--seconds",
-                    seconds,
-                    "--key",
-                    &key,
-                ],
-            )
-        })
+    let many = |cgroup, port| {
+        Client::start(
+            &sandbox,
+            cgroup,
+            &format!("keep-alive --threads 32 --port {port} --key {key}"),
+        )
     };
-    // LiteLLM's workers load much of their code at the first call.
-    beside(LITELLM_PORT, 1, "5")?;
-    let (litellm, nginx) = (beside(LITELLM_PORT, 5, "3")?, beside(NGINX_PORT, ROUNDS, "0.4")?);
-    let prompts = in_turns(ROUNDS, |side| {
-        load::figures(&sandbox, "a", &["keep-alive", "--prompt", ["1000000", "100000"][side]])
-    })?;
+    let compare = |mut clients: [Client; 2], rounds, seconds: [f64; 2]| {
+        // LiteLLM's workers load much of their code at their first calls.
+        in_turns(1, |side| clients[side].call_for(seconds[side]))?;
+        in_turns(rounds, |side| clients[side].call_for(seconds[side]))
+    };
+    let litellm = compare([many("a", "443")?, many("free", LITELLM_PORT)?], 5, [0.4, 3.0])?;
+    let nginx = compare([many("a", "443")?, many("free", NGINX_PORT)?], ROUNDS, [0.3; 2])?;
+    let one = |bytes| Client::start(&sandbox, "a", &format!("keep-alive --prompt {bytes}"));
+    let prompts = compare([one(1_000_000)?, one(100_000)?], ROUNDS, [0.1; 2])?;
     let stats = sandbox.stats("a")?;
     ensure!(
         stats["usd"].as_f64() > Some(0.0) && stats["estimated"] == false,

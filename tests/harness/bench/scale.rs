@@ -10,11 +10,9 @@ use enforcer_tests::node::Node;
 use enforcer_tests::sandbox::{self, Daemon, Sandbox};
 use nix::sys::signal::Signal;
 
-use super::kernel::on_one_core;
+use super::kernel::{on_one_core, rates};
 use super::table::{Row, Target};
-use super::{in_turns, load};
 
-const ROUNDS: usize = 15;
 const IDLE: Duration = Duration::from_secs(4);
 
 pub(super) fn run() -> Result<Vec<Row>> {
@@ -39,7 +37,8 @@ fn policy(sandbox: &Sandbox, root: &str, agents: usize, rate: u32) -> Result<Str
 /// nftables gets its fastest form: one lookup in a map, which leads to the agent's own limit.
 fn beside_nftables(sandbox: &Sandbox) -> Result<Row> {
     let (ours, mount) = (policy(sandbox, "thousand", 1000, 100)?, sandbox::cgroup_mount()?);
-    let folder = sandbox.cgroup_folder("thousand");
+    policy(sandbox, "theirs", 1000, 100)?;
+    let folder = sandbox.cgroup_folder("theirs");
     let root = folder.strip_prefix(&mount)?.display();
     let chains = (0..1000).map(|it| {
         format!("chain a{it} {{ limit rate over 1000000/second counter drop; counter; }}\n")
@@ -60,26 +59,22 @@ fn beside_nftables(sandbox: &Sandbox) -> Result<Row> {
         format!("mount --bind {} {};", mount.display(), usual.display())
     };
 
-    let measure = || {
-        load::measure(sandbox, "thousand/999", &["keep-alive"])?;
-        load::measure(sandbox, "thousand/999", &["new-connections", "--threads", "4"])
+    sandbox.shell(&format!("unshare --mount sh -ec '{bind} nft --file rules.nft'"))?;
+
+    let daemon = sandbox.enforce(&[], &ours)?;
+    let wake_the_table = |side: usize| {
+        let flags = ["{ flags dormant; }", ""][side];
+        sandbox.shell(&format!("nft 'add table inet agents {flags}'")).map(drop)
     };
-    let pairs = in_turns(ROUNDS, |side| {
-        if side == 0 {
-            let _daemon = sandbox.enforce(&[], &ours)?;
-            let rate = measure()?;
-            ensure!(
-                sandbox.stats("a999")?["connections"]["admitted"] != 0,
-                "the hooks did not see the load"
-            );
-            return sandbox::run(&mut sandbox.enforcer(&["detach"])).map(|_| rate);
-        }
-        sandbox.shell(&format!("unshare --mount sh -ec '{bind} nft --file rules.nft'"))?;
-        let rate = measure()?;
-        let counters = sandbox.shell("nft list chain inet agents a999; nft flush ruleset")?;
-        ensure!(counters.matches("packets 0 ").count() == 1, "nftables did not see the load");
-        Ok(rate)
-    })?;
+    let cgroups = ["thousand/999", "theirs/999"];
+    let pairs = rates(sandbox, &daemon, cgroups, "new-connections", wake_the_table)?;
+    ensure!(
+        sandbox.stats("a999")?["connections"]["admitted"] != 0,
+        "the hooks did not see the load"
+    );
+    let counters = sandbox.shell("nft list chain inet agents a999; nft flush ruleset")?;
+    ensure!(counters.matches("packets 0 ").count() == 1, "nftables did not see the load");
+    sandbox::run(&mut sandbox.enforcer(&["detach"]))?;
     Ok(Row::beside(
         "Kernel mode, new connections, 1,000 agents",
         "calls/s",
@@ -89,19 +84,13 @@ fn beside_nftables(sandbox: &Sandbox) -> Result<Row> {
     ))
 }
 
-/// Two daemons with maps of their own run side by side, so that each round is short.
+/// Two daemons with maps of their own run side by side.
 fn ten_thousand(sandbox: &Sandbox) -> Result<Vec<Row>> {
     let daemon = sandbox.enforce(&[], &policy(sandbox, "many", 10_000, 100)?)?;
     let mut other = Node::new(sandbox, 0, &["few/0"], &policy(sandbox, "few", 1, 100)?)?;
     other.start()?;
-    let cgroups = ["many/9999", "node-0/few/0"];
-    let pairs = in_turns(ROUNDS, |side| {
-        // The daemon's own work counts against the many alone.
-        daemon.signal([Signal::SIGCONT, Signal::SIGSTOP][side])?;
-        load::measure(sandbox, cgroups[side], &["keep-alive", "--threads", "4"])
-            .map(|rate| 1e6 / rate)
-    })?;
-    daemon.signal(Signal::SIGCONT)?;
+    let pairs = rates(sandbox, &daemon, ["many/9999", "node-0/few/0"], "keep-alive", |_| Ok(()))?;
+    let pairs = Vec::from_iter(pairs.into_iter().map(|pair| pair.map(|rate| 1e6 / rate)));
     ensure!(sandbox.stats("a9999")?["requests"]["admitted"] != 0, "the hooks did not see the load");
     drop(other);
 

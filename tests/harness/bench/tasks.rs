@@ -7,7 +7,7 @@ use enforcer_tests::sandbox::Sandbox;
 use serde_json::json;
 
 use super::POLICY;
-use super::load::{self, FRESH_IDS};
+use super::load::{Client, FRESH_IDS};
 
 pub(super) fn run() -> Result<()> {
     let sandbox = Sandbox::new()?;
@@ -23,7 +23,7 @@ pub(super) fn run() -> Result<()> {
     println!("| Task ids | Heap |\n|---|---|");
     for round in 0..=4 {
         if round != 0 {
-            load::measure(&sandbox, "a", &["fresh-ids", "--threads", "10"])?;
+            Client::start(&sandbox, "a", "fresh-ids --threads 10")?.call_for(0.0)?;
         }
         println!("| {} | {:.1} MB |", round * FRESH_IDS, heap_kb(&daemon)? as f64 / 1000.0);
     }
