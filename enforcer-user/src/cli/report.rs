@@ -111,15 +111,14 @@ fn read(folders: &Folders, args: &Args, mut reporter: Reporter) -> Result<(Date,
         };
         ensure!(since <= until, "--since {since} is after the last day, {until}");
         fleet.iter().try_for_each(Fleet::refresh)?;
-        let rows = match &fleet {
-            Some(fleet) => {
-                let first = since.max(today.saturating_sub((i64::from(kept.0) + 2).days()));
-                let days = first.series(1.day()).take_while(|&day| day <= until.min(today));
-                days.map(|day| fleet.details(day)).collect::<Result<Vec<_>>>()?.concat()
+        if let Some(fleet) = &fleet {
+            let first = since.max(today.saturating_sub((i64::from(kept.0) + 2).days()));
+            for day in first.series(1.day()).take_while(|&day| day <= until.min(today)) {
+                fleet.details(day)?.into_iter().for_each(|row| reporter.add(row));
             }
-            None => books.ledger.details(since..=until)?,
-        };
-        rows.into_iter().for_each(|row| reporter.add(row));
+        } else {
+            books.ledger.each_detail(since..=until, |row| reporter.add(row))?;
+        }
         if !has_daemon && fleet.is_none() {
             let recent = books.recent_details(&zone, host::now())?.into_iter();
             recent

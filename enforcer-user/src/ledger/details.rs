@@ -2,7 +2,7 @@
 
 use std::ops::{AddAssign, RangeInclusive};
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use enforcer_common::account::Counter;
 use jiff::civil::Date;
 use jiff::tz::TimeZone;
@@ -66,15 +66,28 @@ impl Ledger {
     }
 
     pub(crate) fn details(&self, days: RangeInclusive<Date>) -> Result<Vec<Detail>> {
+        let mut rows = Vec::new();
+        self.each_detail(days, |row| rows.push(row)).map(|()| rows)
+    }
+
+    /// In the order of their keys.
+    pub(crate) fn each_detail(
+        &self,
+        days: RangeInclusive<Date>,
+        mut visit: impl FnMut(Detail),
+    ) -> Result<()> {
         let query = format!("SELECT {COLUMNS} FROM details WHERE day BETWEEN ? AND ?");
-        self.rows(&query, [days.start(), days.end()].map(Date::to_string), read)
+        let (days, mut reader) =
+            ([days.start(), days.end()].map(Date::to_string), Reader::default());
+        self.rows(&query, days, |row| reader.read(row).map(&mut visit))
     }
 
     /// The next rows that have changed since `revision`, each with its own.
     pub(crate) fn details_after(&self, revision: i64, most: u32) -> Result<Vec<(i64, Detail)>> {
         let query =
             format!("SELECT {COLUMNS} FROM details WHERE revision > ? ORDER BY revision LIMIT ?");
-        self.rows(&query, params![revision, most], |row| Ok((row.get(17)?, read(row)?)))
+        let mut reader = Reader::default();
+        self.rows(&query, params![revision, most], |row| Ok((row.get(17)?, reader.read(row)?)))
     }
 }
 
@@ -116,33 +129,47 @@ pub(super) fn add(db: &Connection, Detail { key, figures }: &Detail) -> Result<(
     Ok(())
 }
 
-fn read(row: &Row) -> Result<Detail> {
-    let text = |at| anyhow::Ok(row.get_ref(at)?.as_str()?);
-    let name = |at| text(at).map(|text| if text.is_empty() { None } else { Name::new(text).ok() });
-    let key = DetailKey {
-        day: text(0)?.parse()?,
-        depth: *[Depth::Agent, Depth::Call]
-            .get(row.get::<_, u8>(1)? as usize)
-            .unwrap_or(&Depth::Task),
-        agent: Name::new(text(2)?).map_err(anyhow::Error::msg)?,
-        team: name(3)?,
-        user: name(4)?,
-        model: name(5)?,
-        cause: name(6)?,
-        task: name(7)?,
-    };
-    let figures = Figures {
-        requests: row.get(8)?,
-        refusals: row.get(9)?,
-        trips: row.get(10)?,
-        tokens: row.get(11)?,
-        estimated_tokens: row.get(12)?,
-        usd: row.get(13)?,
-        estimated_usd: row.get(14)?,
-        peak_requests: row.get(15)?,
-        peak_tokens: row.get(16)?,
-    };
-    Ok(Detail { key, figures })
+/// Most of a row's key is as in the row before, and is then not read again.
+#[derive(Default)]
+struct Reader {
+    day: (Vec<u8>, Date),
+    names: [Option<Name>; 6],
+}
+
+impl Reader {
+    fn read(&mut self, row: &Row) -> Result<Detail> {
+        let day = row.get_ref(0)?.as_bytes()?;
+        if day != self.day.0 {
+            self.day = (day.into(), str::from_utf8(day)?.parse()?);
+        }
+        for (column, name) in (2..).zip(&mut self.names) {
+            let text = row.get_ref(column)?.as_bytes()?;
+            if text != name.as_ref().map_or("", Name::as_str).as_bytes() {
+                *name = Name::new(str::from_utf8(text)?).ok();
+            }
+        }
+        let number = |column| anyhow::Ok(row.get_ref(column)?.as_i64()?);
+        let depth = match number(1)? {
+            0 => Depth::Agent,
+            1 => Depth::Call,
+            _ => Depth::Task,
+        };
+        let [agent, team, user, model, cause, task] = self.names.clone();
+        let agent = agent.context("a row has no valid name for its agent")?;
+        let figures = Figures {
+            requests: number(8)?,
+            refusals: number(9)?,
+            trips: number(10)?,
+            tokens: number(11)?,
+            estimated_tokens: number(12)?,
+            usd: number(13)?,
+            estimated_usd: number(14)?,
+            peak_requests: number(15)?,
+            peak_tokens: number(16)?,
+        };
+        let key = DetailKey { day: self.day.1, depth, agent, team, user, model, cause, task };
+        Ok(Detail { key, figures })
+    }
 }
 
 impl Entry {

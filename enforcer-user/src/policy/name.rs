@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 
 use enforcer_common::account::MAX_NAME;
 use serde::{Deserialize, Serialize};
@@ -9,9 +10,9 @@ use serde::{Deserialize, Serialize};
 use crate::text::{is_unprintable, tame};
 
 /// The name of an agent, team, user or provider. It holds nothing that a terminal would act on.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
 #[serde(try_from = "String")]
-pub(crate) struct Name(String);
+pub(crate) struct Name(Arc<str>);
 
 impl Name {
     pub(crate) fn new(text: &str) -> Result<Self, String> {
@@ -40,7 +41,7 @@ impl Name {
 
     /// What a task is called that has no id of its own.
     pub(crate) fn of_conversation(hash: u64) -> Self {
-        Self(format!("conversation-{:012x}", hash >> 16))
+        Self(format!("conversation-{:012x}", hash >> 16).into())
     }
 
     /// The Kubernetes namespace of an agent that is named `NAMESPACE/NAME`.
@@ -50,6 +51,12 @@ impl Name {
 
     pub(crate) fn as_str(&self) -> &str {
         &self.0
+    }
+}
+
+impl Serialize for Name {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&self.0)
     }
 }
 
@@ -165,7 +172,7 @@ impl Scope {
 
     /// The policy makes sure that the two names fit in one.
     pub(crate) fn purse(agent: &Name, tool: &Name) -> Self {
-        Self { kind: Kind::Purse, name: Name(format!("{tool}/{agent}")) }
+        Self { kind: Kind::Purse, name: Name(format!("{tool}/{agent}").into()) }
     }
 
     /// The agent and the tool, if this is a purse.
@@ -246,6 +253,11 @@ impl CgroupPath {
     pub(crate) fn ancestors(&self) -> impl Iterator<Item = Self> {
         let ends = self.0.rmatch_indices('/').filter(|&(at, _)| at != 0);
         ends.map(|(at, _)| Self(self.0[..at].into()))
+    }
+
+    /// Empty for the root.
+    pub(crate) fn parent(&self) -> &str {
+        self.0.rsplit_once('/').map_or("", |(parent, _)| parent)
     }
 }
 
