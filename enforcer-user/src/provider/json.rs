@@ -1,6 +1,7 @@
 //! JSON, read one level deep. A prompt is checked and skipped, never built into a tree, so time is
 //! linear in its size and memory is not.
 
+use std::borrow::Cow;
 use std::fmt;
 
 use serde::Deserialize;
@@ -17,11 +18,19 @@ const LARGEST_VALUE: usize = 1 << 20;
 
 /// An object whose values are still text. Of two equal keys the last counts, as with most servers.
 #[derive(Debug, Default)]
-pub(crate) struct Object<'a>(Vec<(String, &'a RawValue)>);
+pub(crate) struct Object<'a>(Vec<(Text<'a>, &'a RawValue)>);
+
+/// A string, which is copied only if it has an escape.
+#[derive(Debug, Default, Deserialize)]
+pub(super) struct Text<'a>(#[serde(borrow)] pub(super) Cow<'a, str>);
 
 impl<'a> Object<'a> {
     pub(crate) fn parse(bytes: &'a [u8]) -> Option<Self> {
         serde_json::from_slice(bytes).ok()
+    }
+
+    pub(super) fn of(raw: &'a RawValue) -> Self {
+        serde_json::from_str(raw.get()).unwrap_or_default()
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -41,7 +50,7 @@ impl<'a> Object<'a> {
     }
 
     pub(super) fn object(&self, key: &str) -> Self {
-        self.get(key).unwrap_or_default()
+        self.raw(key).map(Self::of).unwrap_or_default()
     }
 
     pub(super) fn name(&self, key: &str) -> Option<String> {
@@ -71,20 +80,22 @@ impl<'a> Object<'a> {
 
     /// Visits the objects in the list at `key`.
     pub(super) fn each(&self, key: &str, visit: impl FnMut(Object<'a>)) {
-        if let Some(list) = self.raw(key) {
-            each_in(list.get().as_bytes(), visit);
-        }
+        self.each_of(key, visit);
     }
 
     /// Visits the items of the list at `key`, whatever they are.
     pub(super) fn each_raw(&self, key: &str, visit: impl FnMut(&'a RawValue)) {
-        if let Some(list) = self.raw(key) {
-            each_in(list.get().as_bytes(), visit);
+        self.each_of(key, visit);
+    }
+
+    fn each_of<T: Deserialize<'a>>(&self, key: &str, visit: impl FnMut(T)) {
+        if let Some(list) = self.raw(key).filter(|raw| raw.get().starts_with('[')) {
+            each_from(serde_json::Deserializer::from_str(list.get()), visit);
         }
     }
 
     pub(super) fn entries(&self) -> impl Iterator<Item = (&str, &'a RawValue)> {
-        self.0.iter().map(|(key, raw)| (key.as_str(), *raw))
+        self.0.iter().map(|(key, raw)| (&*key.0, *raw))
     }
 
     /// The text of this object with `value` at the end of `route`, and all else as it was.
@@ -93,8 +104,8 @@ impl<'a> Object<'a> {
             return value.into();
         };
         let changed = self.object(key).with(rest, value);
-        let others = self.0.iter().filter(|(other, _)| other != key);
-        let entries = others.map(|(key, raw)| (key.as_str(), raw.get())).chain([(*key, &*changed)]);
+        let others = self.0.iter().filter(|(other, _)| other.0 != *key);
+        let entries = others.map(|(key, raw)| (&*key.0, raw.get())).chain([(*key, &*changed)]);
         let mut text = String::new();
         for (at, (key, value)) in entries.enumerate() {
             text.extend([
@@ -109,13 +120,20 @@ impl<'a> Object<'a> {
 
     /// `null` counts as absent.
     pub(super) fn raw(&self, key: &str) -> Option<&'a RawValue> {
-        let (_, raw) = self.0.iter().rfind(|(other, _)| other == key)?;
+        let (_, raw) = self.0.iter().rfind(|(other, _)| other.0 == key)?;
         (raw.get() != "null").then_some(raw)
     }
 }
 
 /// Visits the items of a list, as far as it can be read.
-pub(super) fn each_in<'a, T: Deserialize<'a>>(list: &'a [u8], mut visit: impl FnMut(T)) {
+pub(super) fn each_in<'a, T: Deserialize<'a>>(list: &'a [u8], visit: impl FnMut(T)) {
+    each_from(serde_json::Deserializer::from_slice(list), visit);
+}
+
+fn each_from<'a, T: Deserialize<'a>>(
+    mut list: serde_json::Deserializer<impl serde_json::de::Read<'a>>,
+    mut visit: impl FnMut(T),
+) {
     struct Each<'f, T>(&'f mut dyn FnMut(T));
 
     impl<'a, T: Deserialize<'a>> Visitor<'a> for Each<'_, T> {
@@ -133,7 +151,7 @@ pub(super) fn each_in<'a, T: Deserialize<'a>>(list: &'a [u8], mut visit: impl Fn
         }
     }
 
-    let _ = serde_json::Deserializer::from_slice(list).deserialize_seq(Each(&mut visit));
+    let _ = list.deserialize_seq(Each(&mut visit));
 }
 
 /// A count in a usage object. One that is missing is zero.

@@ -7,7 +7,7 @@ use std::hash::{DefaultHasher, Hash as _, Hasher as _};
 use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::json::Object;
+use super::json::{Object, Text};
 use crate::quota::{Sketcher, Transcript, hash_of};
 
 pub(super) const SYSTEM: [&str; 4] =
@@ -112,7 +112,7 @@ impl<'a> Pass<'a> {
 
 /// The items of Responses and Interactions can have a type in place of a role.
 fn role_of(message: &RawValue) -> Role {
-    let message = Object::parse(message.get().as_bytes()).unwrap_or_default();
+    let message = Object::of(message);
     match message.name("role").or_else(|| message.name("type")).as_deref() {
         Some("system" | "developer") => Role::System,
         Some("assistant" | "model" | "model_output" | "reasoning" | "thought") => Role::Model,
@@ -198,8 +198,8 @@ impl<'de> Visitor<'de> for Words<'_> {
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> Result<(), A::Error> {
-        while let Some(key) = entries.next_key::<String>()? {
-            if INCIDENTAL.iter().chain(self.skips).any(|skipped| *skipped == key) {
+        while let Some(key) = entries.next_key::<Text>()? {
+            if INCIDENTAL.iter().chain(self.skips).any(|skipped| *skipped == key.0) {
                 entries.next_value::<IgnoredAny>()?;
             } else {
                 entries.next_value_seed(self.again())?;

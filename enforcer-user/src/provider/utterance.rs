@@ -1,6 +1,6 @@
 //! What a model says and which tools it calls, taken in as its reply goes by. No text is kept.
 
-use super::json::Object;
+use super::json::{Object, Text};
 use crate::quota::{Digest, Output, Sketcher, hash_of};
 
 /// More tool calls than any reply has.
@@ -24,7 +24,7 @@ pub(crate) struct Utterance {
 
 impl Utterance {
     pub(super) fn say(&mut self, holder: &Object, key: &str) {
-        self.sketcher.feed(&holder.get::<String>(key).unwrap_or_default());
+        self.sketcher.feed(&holder.get::<Text>(key).unwrap_or_default().0);
     }
 
     /// The later pieces of a call have no name.

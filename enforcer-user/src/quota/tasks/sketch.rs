@@ -42,19 +42,26 @@ impl Default for Sketch {
 impl Sketch {
     /// Two empty texts are alike.
     pub(crate) fn is_like(&self, other: &Self) -> bool {
-        let mut all: Vec<_> = self.0.iter().chain(&other.0).filter(|&&it| it != u32::MAX).collect();
-        all.sort_unstable();
-        let lowest = all.chunk_by(|a, b| a == b).take(SAMPLE);
-        let shared = lowest.clone().filter(|both| both.len() == 2).count();
-        shared as f64 >= ALIKE * lowest.count() as f64
+        let (mut own, mut others) = (self.0.iter().peekable(), other.0.iter().peekable());
+        let (mut lowest, mut shared) = (0, 0);
+        while lowest < SAMPLE
+            && let Some(&&hash) = own.peek().min(others.peek()).filter(|it| ***it != u32::MAX)
+        {
+            let found = [&mut own, &mut others].map(|hashes| hashes.next_if_eq(&&hash).is_some());
+            (lowest, shared) = (lowest + 1, shared + usize::from(found == [true; 2]));
+        }
+        shared as f64 >= ALIKE * lowest as f64
     }
 
+    #[inline]
     fn add(&mut self, hash: u32) {
-        if hash < self.0[SAMPLE - 1]
-            && let Err(at) = self.0.binary_search(&hash)
-        {
-            self.0[at..].rotate_right(1);
-            self.0[at] = hash;
+        if hash < self.0[SAMPLE - 1] && !self.0.contains(&hash) {
+            // Each place takes the one before it or the new hash, with no branch to mispredict.
+            let before = self.0;
+            self.0[0] = before[0].min(hash);
+            for at in 1..SAMPLE {
+                self.0[at] = before[at].min(before[at - 1].max(hash));
+            }
         }
     }
 }
@@ -63,28 +70,50 @@ impl Sketch {
 #[derive(Debug, Default)]
 pub(crate) struct Sketcher {
     sketch: Sketch,
-    word: Digest,
-    last_word: Digest,
+    /// The sum of the word's bytes so far, each shifted by its place among eight.
+    word: u64,
+    length: u32,
+    last_word: u64,
 }
 
 impl Sketcher {
-    pub(crate) fn feed(&mut self, text: &str) {
-        for c in text.chars() {
-            if c.is_alphanumeric() {
-                self.word.add(c.to_ascii_lowercase().into());
+    pub(crate) fn feed(&mut self, mut text: &str) {
+        loop {
+            if let Some(&bytes) = text.as_bytes().first_chunk() {
+                let (letters, count) = leading_letters(u64::from_le_bytes(bytes));
+                self.extend_word(letters, count);
+                text = &text[count as usize..];
+                if count == 8 {
+                    continue;
+                }
+            }
+            let mut rest = text.chars();
+            let Some(c) = rest.next() else { return };
+            text = rest.as_str();
+            let is_letter = c.is_alphanumeric();
+            if is_letter {
+                self.extend_word(c.to_ascii_lowercase().into(), c.len_utf8() as u32);
             }
             // Chinese and Japanese have no spaces, so each of their characters is a word.
-            if !c.is_alphanumeric() || c >= '\u{2e80}' {
+            if !is_letter || c >= '\u{2e80}' {
                 self.end_word();
             }
         }
     }
 
+    #[inline]
+    fn extend_word(&mut self, letters: u64, count: u32) {
+        self.word = self.word.wrapping_add(letters.rotate_left(self.length.wrapping_mul(8)));
+        self.length = self.length.wrapping_add(count);
+    }
+
+    #[inline]
     pub(crate) fn end_word(&mut self) {
-        if self.word != Digest::default() {
+        if std::mem::take(&mut self.length) != 0 {
             let word = std::mem::take(&mut self.word);
-            let mut pair = std::mem::replace(&mut self.last_word, word);
-            pair.add(word.0);
+            let mut pair = Digest::default();
+            pair.add(std::mem::replace(&mut self.last_word, word));
+            pair.add(word);
             self.sketch.add((pair.0 >> 32) as u32);
         }
     }
@@ -93,6 +122,21 @@ impl Sketcher {
         self.end_word();
         self.sketch
     }
+}
+
+/// Of eight bytes: the ASCII letters and digits that they start with, in lower case, and how many.
+#[inline]
+fn leading_letters(bytes: u64) -> (u64, u32) {
+    const fn each(byte: u8) -> u64 {
+        u64::from_le_bytes([byte; 8])
+    }
+    // Each byte's top bit says whether it lies in the range.
+    let within =
+        |low: u64, first: u8, last: u8| (low + each(0x80 - first)) & !(low + each(0x7f - last));
+    let (low, lower) = (bytes & each(0x7f), bytes & each(0x7f) | each(0x20));
+    let letters = (within(low, b'0', b'9') | within(lower, b'a', b'z')) & !bytes;
+    let count = (!letters & each(0x80)).trailing_zeros() / 8;
+    (lower & !u64::MAX.unbounded_shl(8 * count), count)
 }
 
 /// A hash that is quick to take a character at a time. Whoever forges a collision trips only their
@@ -134,6 +178,20 @@ pub(super) mod tests {
                 whole.is_like(&sketch(&changed(40))) && !whole.is_like(&sketch(&changed(2))),
                 "{seed}"
             );
+        }
+    }
+
+    #[test]
+    fn eight_bytes_at_a_time_come_to_the_same_as_one_character() {
+        let (mut random, chars) =
+            (fastrand::Rng::with_seed(1), "aAzZ09@[`{/: \u{10}éÉ我\u{7f}xyxyxy");
+        let chars = Vec::from_iter(chars.chars());
+        for _ in 0..500 {
+            let text =
+                String::from_iter((0..random.usize(..40)).filter_map(|_| random.choice(&chars)));
+            let mut sketcher = Sketcher::default();
+            text.chars().for_each(|c| sketcher.feed(&c.to_string()));
+            assert_eq!(sketcher.finish(), sketch(&text), "{text:?}");
         }
     }
 
