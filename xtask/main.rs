@@ -26,6 +26,8 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 const IMAGE: &str = "ENFORCER_TEST_IMAGE";
 /// Beside other tests a handshake can outlast a window's margin, and bring this one a 429.
 const ALONE: &str = "ten_agents_use_their_account";
+/// Not every host's kernel has IPsec, and Debian's do.
+const IN_A_GUEST: &str = "under_ipsec";
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -159,7 +161,12 @@ fn run(task: Task) -> Result<()> {
             sh.set_var(IMAGE, dist::image(sh, Profile::Dev)?);
             cmd!(sh, "cargo test --locked --workspace -- --quiet").run()?;
             simulate(sh)?;
-            root::test(sh, &tests, &["--skip".into(), ALONE.into()], None)?;
+            root::test(
+                sh,
+                &tests,
+                &["--skip", ALONE, "--skip", IN_A_GUEST].map(String::from),
+                None,
+            )?;
             root::test(sh, &tests, &[ALONE.into()], None)?;
             dist::test(sh, &tests)?;
             install::test(sh, &tests)

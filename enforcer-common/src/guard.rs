@@ -3,6 +3,8 @@
 //!
 //! Their sender has TCP in its own hands, so nothing here takes a frame's word for what came before.
 
+use core::mem::offset_of;
+
 use crate::account::Cause;
 use crate::fence::{self, DNS_PORT, Lists, Passage, Stream};
 use crate::flow::{self, Connect, Destination, Flow, Verdict};
@@ -213,7 +215,7 @@ impl<W: Link> Frame<W> {
             return Ok(Ruling::Drop);
         }
         let verdict = conduit.send(maps, self, clock());
-        conduit.sending.sub(1);
+        flow::unlock(&conduit.sending);
         self.wire.blur(&mut self.headers);
         self.carry_out(maps, conduit, verdict?)
     }
@@ -319,6 +321,14 @@ impl<W: Link> Frame<W> {
 }
 
 impl Conduit {
+    /// From a copy of one: whether a call has left on it, though no reply to its SYN was seen.
+    pub fn is_one_sided(bytes: &[u8]) -> bool {
+        let is_set = |at| bytes.get(at) == Some(&1);
+        is_set(offset_of!(Self, has_dialled))
+            && !is_set(offset_of!(Self, is_answered))
+            && bytes.get(offset_of!(Self, flow)..).and_then(Flow::agent_in).is_some()
+    }
+
     #[inline(always)]
     fn send<W: Link>(
         &mut self,

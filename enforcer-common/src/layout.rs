@@ -174,6 +174,13 @@ impl Endpoint {
         if self.is_v4() { last >> 24 == 127 } else { (a | b | c == 0) & (last == 1) }
     }
 
+    /// `0.0.0.0` or `::`, which Linux takes for loopback when it is dialled.
+    #[inline(always)]
+    pub(crate) fn is_unspecified(&self) -> bool {
+        let [a, b, c, last] = self.address;
+        (last == 0) & (self.is_v4() | (a | b | c == 0))
+    }
+
     /// Exactly `127.0.0.1` or `::1`, the two that service meshes leave alone.
     #[inline(always)]
     pub(crate) fn loopback_of_its_family(&self, port: u16) -> Self {

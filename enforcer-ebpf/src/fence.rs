@@ -155,7 +155,7 @@ impl Lists for Kernel {
 
     #[inline(always)]
     fn sighting(&self, spot: &Spot) -> Option<Sighting> {
-        // SAFETY: the value is copied at once, and the kernel frees none while a hook runs.
+        // SAFETY: the value is copied at once. One that is deleted stays a value of its map while a hook runs.
         unsafe { SPOTS.get(spot).copied() }
     }
 

@@ -89,7 +89,7 @@ fn guard(skb: *mut __sk_buff, is_leaving: bool) -> i32 {
 
 #[inline(always)]
 fn post(interface: u32) -> Option<Post> {
-    // SAFETY: the value is copied at once, and the kernel frees none while a hook runs.
+    // SAFETY: the value is copied at once. One that is deleted stays a value of its map while a hook runs.
     unsafe { POSTS.get(interface).copied() }
 }
 
@@ -171,8 +171,8 @@ impl Link for Bytes {
 impl Conduits for Kernel {
     #[inline(always)]
     fn conduit(&self, tuple: &Tuple) -> Option<&mut Conduit> {
-        // SAFETY: the kernel frees no value while a hook runs. Each direction has a lock, and the
-        // few fields that both write are single words, for which either one's value is right.
+        // SAFETY: a deleted value stays a `Conduit` while a hook runs, if perhaps another connection's.
+        // Each direction has a lock, and the few fields that both write are single words.
         CONDUITS.get_ptr_mut(tuple).map(|conduit| unsafe { &mut *conduit })
     }
 

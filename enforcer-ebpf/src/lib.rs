@@ -128,7 +128,10 @@ fn judge_egress(ctx: &SkBuffContext) -> Result<Verdict, Fault> {
         return flow::datagram(&Kernel, &packet, now).map(of_datagram);
     }
     let flow = packet.flow(true).ok_or(Fault::NoMemory)?;
-    let verdict = flow.egress(&Kernel, &packet, now)?;
+    let verdict = match flow.egress(&Kernel, &packet, now) {
+        Err(Fault::BadHeader) => return flow.egress_unread(&Kernel, &packet, now),
+        verdict => verdict?,
+    };
     Ok(ask_to_end(verdict, flow.agent(), flow, &packet))
 }
 

@@ -167,7 +167,7 @@ impl Maps for Kernel {
 
     #[inline(always)]
     fn agent_of(&self, cgroup: CgroupId) -> Option<AccountId> {
-        // SAFETY: the value is copied at once, and the kernel frees none while a hook runs.
+        // SAFETY: the value is copied at once. One that is deleted stays a value of its map while a hook runs.
         unsafe { CGROUPS.get(cgroup).copied() }
     }
 

@@ -132,8 +132,8 @@ def lookups(domain, count):
     return "done"
 
 
-def serve_itself(port=0):
-    listener = socket.create_server(("127.0.0.9", int(port)))
+def serve_itself(port=0, address="127.0.0.9"):
+    listener = socket.create_server((address, int(port)))
     threading.Thread(target=lambda: listener.accept()[0].sendall(b"served"), daemon=True).start()
     caller = socket.create_connection(listener.getsockname(), 60, source_address=("127.0.0.2", 0))
     return caller.recv(6).decode()

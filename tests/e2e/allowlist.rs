@@ -71,6 +71,7 @@ fn only_what_is_listed_is_reached() -> Result<()> {
             ("udp 203.0.113.3 53", "PermissionError"),
             ("udp 203.0.113.2 443", "PermissionError"),
             ("serve_itself", "served"),
+            ("serve_itself 0 0.0.0.0", "served"),
         ] {
             assert_eq!(
                 run(&mut python_in(guest, "odd.py", attempt))?.trim(),

@@ -331,3 +331,43 @@ agents: {flood: {cgroup: ~/flood, limits: {requests-per-day: 5}}, calm: {cgroup:
     assert_eq!(served_to(&sandbox, &flood, "usual", "")?, 5);
     Ok(())
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_guard_that_sees_no_replies_is_named() -> Result<()> {
+    let sandbox = Sandbox::for_guests()?;
+    let guest = Guest::new(&sandbox, "a", 1)?;
+    let status = || run(&mut sandbox.enforcer(&["status"]));
+    drop(sandbox.enforce(&[], "agents: {a: {cgroup: ~/a}}")?);
+    assert_eq!(served_to(&sandbox, &guest, "frames", "")?, CALLS);
+    let daemon = sandbox.start_daemon()?;
+    assert!(!status()?.contains("not their replies"));
+    drop(daemon);
+
+    // As where a network plug-in redirects them past it.
+    sandbox.shell("rm pins/v1/guards/*-enforcer_to || tc filter del dev host1 egress")?;
+    served_to(&sandbox, &guest, "frames", "")?;
+    let _daemon = sandbox.start_daemon()?;
+    assert_contains(&status()?, "the guard on host1 has seen calls but not their replies");
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs root"]
+fn beside_an_ingress_qdisc_the_guard_sees_replies_or_fails_aloud() -> Result<()> {
+    let sandbox = Sandbox::for_guests()?;
+    let guest = Guest::new(&sandbox, "a", 1)?;
+    sandbox.shell("tc qdisc add dev host1 ingress")?;
+    sandbox.write_policy("agents: {a: {cgroup: ~/a}}")?;
+    let _daemon = sandbox.spawn_daemon(&[])?;
+    let said = ["the guard is on host1", "it has an `ingress` qdisc"];
+    let said = wait_for("the guard", || {
+        let (status, text) = crate::support::said(&mut sandbox.enforcer(&["status"])).ok()?;
+        said.iter().position(|it| (sandbox.log() + &text).contains(it)).map(|at| (at, status))
+    })?;
+    if said != (1, 1) {
+        assert_eq!(served_to(&sandbox, &guest, "frames", "")?, CALLS);
+        assert!(sandbox.stats("a")?["bytes"]["received"].as_u64() > Some(CALLS * 1000));
+    }
+    Ok(())
+}

@@ -220,6 +220,9 @@ fn a_cgroup_is_waited_for_and_keeps_its_spend_when_it_is_made_anew() -> Result<(
         outcomes(&sandbox, "a/late", "--calls 3")?;
         assert_eq!(sandbox.provider.tally("a").requests, served);
         fs::remove_dir(sandbox.cgroup_folder("a/late"))?;
+        // The watch on its parent stays with the old one.
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        fs::remove_dir(sandbox.cgroup_folder("a"))?;
     }
     wait_for("the old links to go", || {
         (fs::read_dir(sandbox.path("pins/v1/links")).ok()?.count() == 0).then_some(())

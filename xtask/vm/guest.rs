@@ -10,7 +10,7 @@ use crate::{setup, target};
 
 const NEEDS: &[setup::Need] =
     &[("qemu-system-x86_64", "qemu-system-x86"), ("cpio", "cpio"), ("modprobe", "kmod")];
-const MODULES: [&str; 12] = [
+const MODULES: [&str; 14] = [
     "virtio_pci",
     "9pnet_virtio",
     "9p",
@@ -21,6 +21,8 @@ const MODULES: [&str; 12] = [
     "dummy",
     "sch_ingress",
     "cls_bpf",
+    "xfrm_user",
+    "ah4",
     "nft_redir",
     "nft_chain_nat",
 ];

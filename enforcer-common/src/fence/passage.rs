@@ -84,6 +84,7 @@ impl Passage {
             Standing::Trusted => return Ok(Connect::Pass),
             Standing::ByName(provider) => flow.hint(provider),
             Standing::Unknown if now.0 < config.resolving_until.get() => {}
+            Standing::Unknown if peer.is_unspecified() => return Ok(Connect::Pass),
             // Only the packet hook can tell whose a listener is. A closed port is no stray.
             Standing::Unknown if peer.is_loopback() => {
                 let is_closed = wire.listener_at(peer) == Listener::Nobody;

@@ -19,7 +19,7 @@ pub(crate) use steer::Oversight;
 use self::steer::Steering;
 use crate::admit::Till;
 use crate::hello::Hello;
-use crate::packet::Segment;
+use crate::packet::{Segment, TCP, Transport};
 use crate::turns::{Replies, Requests, Side};
 use crate::{AccountId, Fault, Maps, Nanos, Seq, SocketState, Wire, Word};
 
@@ -175,6 +175,23 @@ impl Flow {
         }
     }
 
+    /// Judges a packet of the socket's in which [`Self::egress`] has found no TCP. IPsec encrypts
+    /// before the hook runs, so only the socket's address is left to go by.
+    #[inline(always)]
+    pub fn egress_unread(
+        &self,
+        maps: &impl Maps,
+        wire: &impl Wire,
+        clock: impl FnOnce() -> Nanos,
+    ) -> Result<Verdict, Fault> {
+        if Transport::find(wire)?.protocol == TCP {
+            return Err(Fault::BadHeader);
+        }
+        let is_providers = matches!(self.stage, Stage::Opening | Stage::Open | Stage::Refused)
+            || listing(maps, wire.peer()).provider != AccountId::NONE;
+        if is_providers { stateless::refuse(maps, wire, clock) } else { Ok(Verdict::Pass) }
+    }
+
     /// Judges a packet that the socket receives.
     #[inline(always)]
     pub fn ingress(
@@ -212,7 +229,7 @@ impl Flow {
         self.received.segment = segment;
         self.received.till.now = clock();
         let verdict = self.receive(maps, wire, config);
-        self.receiving.sub(1);
+        unlock(&self.receiving);
         verdict
     }
 
@@ -236,7 +253,13 @@ impl Flow {
     }
 }
 
-/// Returns whether it took the lock, which `sub(1)` gives back.
+/// A hash map's value that is deleted can be zeroed for another key at once, so this never subtracts.
+#[inline(always)]
+pub(crate) fn unlock(word: &Word) {
+    word.replace(1, 0);
+}
+
+/// Returns whether it took the lock.
 #[inline(always)]
 pub(crate) fn lock(maps: &impl Maps, word: &Word) -> bool {
     word.replace(0, 1) || {

@@ -56,9 +56,16 @@ pub fn datagram(
         }
         _ => false,
     };
-    if !is_refused {
-        return Ok(Verdict::Pass);
-    }
+    if is_refused { refuse(maps, wire, clock) } else { Ok(Verdict::Pass) }
+}
+
+/// Refuses traffic that cannot be counted, unless its sender is not limited.
+#[inline(always)]
+pub(super) fn refuse(
+    maps: &impl Maps,
+    wire: &impl Wire,
+    clock: impl FnOnce() -> Nanos,
+) -> Result<Verdict, Fault> {
     let config = maps.config().ok_or(Fault::MissingEntry)?;
     let agent = account(maps, owner::at_once(wire, config))?;
     let refused = agent.mode() != Mode::Gateway && agent.refuse_outright(Cause::NotTcp, clock());

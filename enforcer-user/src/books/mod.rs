@@ -7,6 +7,7 @@ mod accounts;
 mod blocks;
 mod budgets;
 mod explanation;
+mod in_step;
 mod leases;
 mod merge;
 mod pauses;
@@ -18,6 +19,7 @@ mod unlisted;
 mod vacancy;
 
 use std::collections::BTreeMap;
+use std::ops::Bound::{Included, Unbounded};
 
 use anyhow::{Result, bail};
 use enforcer_common::{AccountId, Meter, Nanos};
@@ -33,6 +35,7 @@ pub(crate) use stats::{AgentStats, HostStats, LastRefusal, Requests, Stats, Tool
 pub(crate) use tasks::TaskStats;
 pub(crate) use vacancy::Vacancy;
 
+use self::in_step::InStep;
 use crate::folders::Folders;
 use crate::kernel::{Pins, Records};
 use crate::ledger::{Detail, Entry, Ledger, Mark, Spend, Standing};
@@ -148,12 +151,14 @@ impl<'a> Books<'a> {
             None => self.accounts.range::<Scope, _>(..),
         };
         let mut entries = Vec::new();
+        let mut standings =
+            InStep::new(self.standings.range((of.map_or(Unbounded, Included), Unbounded)));
         for (scope, &id) in accounts {
             let account = records.account(id)?;
             // Read first, so that a call which settles in between is in both rather than in neither.
             let held = Amount::held_by(account);
             let mark = Mark { serial: account.serial.get(), counters: Usage::of(account), held };
-            let standing = self.standings.get(scope);
+            let standing = standings.find(scope);
             // A mark from another record, before a reboot say, says nothing about this one.
             let last = standing.map(|s| s.mark).filter(|last| last.serial == mark.serial);
             let usage = mark.counters - last.unwrap_or_default().counters;

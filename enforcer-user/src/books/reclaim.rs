@@ -4,7 +4,7 @@ use anyhow::Result;
 use enforcer_common::account::Pause;
 use enforcer_common::{AccountId, Nanos};
 
-use super::Accounts;
+use super::{Accounts, InStep};
 use crate::policy::{Kind, Scope};
 use crate::quota::{Amount, Now, applied};
 
@@ -24,10 +24,11 @@ impl Accounts {
         now: Now,
     ) -> Result<bool> {
         let (mut idle, standings) = (Vec::new(), self.standings.len());
+        let mut in_use = InStep::new(self.in_use.iter().map(|scope| (scope, ())));
         for (scope, &id) in self.directory.accounts() {
             // An open connection keeps its provider's id, so that record is never reused.
             let is_needed =
-                matches!(scope.kind, Kind::Provider | Kind::Tool) || self.in_use.contains(scope);
+                matches!(scope.kind, Kind::Provider | Kind::Tool) || in_use.find(scope).is_some();
             if !is_needed && self.is_spent(scope, id, is_crowded, now)? && !is_named(id) {
                 idle.push(scope.clone());
             }
@@ -41,8 +42,9 @@ impl Accounts {
         let is_open = |scope: &Scope| self.directory.find(scope).is_some();
         self.fleeting.retain(|name| is_open(&Scope::agent(name)));
         // A pause may not have reached the ledger.
+        let mut open = InStep::new(self.directory.accounts().iter());
         self.standings
-            .retain(|scope, standing| is_open(scope) || standing.paused != Pause::Running);
+            .retain(|scope, it| open.find(scope).is_some() || it.paused != Pause::Running);
         Ok(!idle.is_empty() || self.standings.len() < standings)
     }
 

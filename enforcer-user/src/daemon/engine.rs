@@ -27,7 +27,7 @@ use crate::discovery::{
 };
 use crate::folders::Folders;
 use crate::kernel::sockets::Flows;
-use crate::kernel::{Lookups, Pins, Records};
+use crate::kernel::{Lookups, Pins};
 use crate::ledger::Ledger;
 use crate::policy::{Agent, CgroupPath, Kind, LimitKey, Name, Policy, Runtime};
 use crate::proxy::Proxy;
@@ -53,6 +53,8 @@ pub(super) struct Engine {
     /// The policy's agents and those of the runs and the containers.
     pub(super) agents: BTreeMap<Name, Agent>,
     pub(super) layout: Layout,
+    /// It has changed since the cgroups in it were last watched.
+    pub(super) is_layout_new: bool,
     pub(super) roster: Roster,
     pub(super) fences: Fences,
     pub(super) guarding: Guarding,
@@ -82,7 +84,7 @@ impl Engine {
     ) -> Result<Self> {
         let pins = &Pins::at(&folders.pin_dir);
         placement.hooks.replace_the_old()?;
-        let records = Records::open(pins)?;
+        let records = metering.teller.records.clone();
         let serial = &records.config()?.serial;
         serial.replace(0, (now.booted() + now.boot).0);
         let memory = Memory::recall(&ledger)?;
@@ -128,6 +130,7 @@ impl Engine {
             runs,
             agents: BTreeMap::new(),
             layout: Layout::new(),
+            is_layout_new: true,
             roster: Roster::default(),
             fences: Fences::open(pins)?,
             guarding: Guarding::open(pins)?,
@@ -183,15 +186,18 @@ impl Engine {
         Ok(())
     }
 
-    /// Brings the hooks in line with the cgroups as they are now.
-    pub(super) fn rescan(&mut self, now: Now) {
+    /// Brings the hooks in line with the cgroups as they are now. With `is_quiet` none of those in the
+    /// layout has been made or removed since the last time.
+    pub(super) fn rescan(&mut self, is_quiet: bool, now: Now) {
         // After a failure the layout may be stale too. New cgroups get their hooks either way.
         let is_stale = self.drop_finished_runs()
             || self.problems.contains_key(&Duty::Hooks)
             || self.recount(now);
-        let applied = if is_stale { self.apply(now) } else { Ok(()) };
-        let outcome = applied.and(self.place());
-        self.report(Duty::Hooks, outcome);
+        if is_stale || !is_quiet || !self.placement.is_settled() {
+            let applied = if is_stale { self.apply(now) } else { Ok(()) };
+            let outcome = applied.and(self.place());
+            self.report(Duty::Hooks, outcome);
+        }
         self.guard(now);
     }
 

@@ -46,7 +46,7 @@ use crate::cluster::DaemonSetName;
 use crate::control::Server;
 use crate::discovery::Placement;
 use crate::folders::Folders;
-use crate::kernel::{Cgroups, Hooks, Pins, host, process};
+use crate::kernel::{Cgroups, Hooks, Pins, host, resources};
 use crate::ledger::Ledger;
 use crate::policy::Name;
 
@@ -75,7 +75,7 @@ pub(crate) async fn run(
     let source = options.policy.as_deref().map(Source::read).transpose()?;
     host::require_root()?;
     host::require_kernel()?;
-    process::allow_many_files();
+    resources::allow_many_files();
     let (cgroups, pins) = (Cgroups::find()?, Pins::at(&folders.pin_dir));
 
     // Dropped last, since the daemon that this one replaces carries on from then.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use enforcer_common::account::{Account, Cause};
+use enforcer_common::account::{Account, Cause, Gate};
 use enforcer_common::{AccountId, Nanos};
 use tracing::{info, warn};
 
@@ -21,7 +21,32 @@ const TOKEN_BREAKERS: [Runaway; 2] = [Runaway::TokenSpike, Runaway::TokenBurn];
 
 /// One for each agent, and one for each of its purses.
 #[derive(Default)]
-pub(super) struct Monitors(BTreeMap<Scope, Monitor>);
+pub(super) struct Monitors {
+    /// In the order of their scopes.
+    all: Vec<(Scope, Box<Monitor>)>,
+    /// Of each of those. They lie apart, so that passing over thousands of idle agents reads little.
+    glances: Vec<(AccountId, Option<Glance>)>,
+}
+
+/// A monitor has nothing to do while this stays the same.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Glance {
+    is_paused: bool,
+    gate: [u64; 3],
+    last_active: u64,
+}
+
+impl Glance {
+    /// A pause is read from the kernel, so that one which was set with no daemon counts too.
+    fn at(account: &Account, now: Nanos) -> Self {
+        let Gate { open_until, strikes, probe_passed, .. } = &account.gate;
+        Self {
+            is_paused: account.paused.get() != 0 && account.is_enforced(now),
+            gate: [open_until.get(), strikes.get(), probe_passed.get()],
+            last_active: account.last_active.get(),
+        }
+    }
+}
 
 impl Monitors {
     /// Watches exactly these accounts. One that was watched before carries on.
@@ -30,15 +55,19 @@ impl Monitors {
         records: &Records,
         accounts: impl Iterator<Item = (Scope, AccountId, Option<&'a Agent>)>,
     ) -> Result<()> {
-        let mut before = std::mem::take(&mut self.0);
+        let (mut before, mut all) = (BTreeMap::from_iter(self.all.drain(..)), Vec::new());
         for (scope, id, agent) in accounts {
             let account = records.account(id)?;
-            let monitor = before.remove(&scope).unwrap_or_else(|| Monitor::new(id, account));
+            let mut monitor =
+                before.remove(&scope).unwrap_or_else(|| Monitor::new(id, account).into());
             let in_kernel = agent.filter(|agent| !agent.mode.is_metered());
-            let wires = TOKEN_BREAKERS.map(|kind| in_kernel?.tripwires.of(kind));
-            self.0
-                .insert(scope, Monitor { rule: agent.and_then(|it| it.breaker), wires, ..monitor });
+            monitor.wires = TOKEN_BREAKERS.map(|kind| in_kernel?.tripwires.of(kind));
+            monitor.rule = agent.and_then(|it| it.breaker);
+            all.push((scope, monitor));
         }
+        all.sort_by(|(a, _), (b, _)| a.cmp(b));
+        self.glances = all.iter().map(|(_, monitor)| (monitor.id, None)).collect();
+        self.all = all;
         Ok(())
     }
 
@@ -49,23 +78,29 @@ impl Monitors {
         now: Now,
     ) -> Result<Findings> {
         let mut findings = Findings::default();
-        for (scope, monitor) in &mut self.0 {
-            let account = records.account(monitor.id)?;
+        for ((id, last), (scope, monitor)) in self.glances.iter_mut().zip(&mut self.all) {
+            let account = records.account(*id)?;
+            let glance = Glance::at(account, now.boot);
+            if last.replace(glance) == Some(glance) {
+                continue;
+            }
             if monitor.run_breaker(account, outlets, &scope.name, now.boot) {
                 let until = Some(Nanos(account.gate.open_until.get())).filter(|it| it.0 != 0);
                 findings.breakers.push((scope.name.clone(), until));
             }
             monitor.observe(records, &outlets.herald, scope, now)?;
-            let is_news = scope.kind == Kind::Agent && monitor.is_newly_paused(records, now)?;
-            findings.newly_paused.extend(is_news.then_some(monitor.id));
+            let was_paused = std::mem::replace(&mut monitor.was_paused, glance.is_paused);
+            let is_news = scope.kind == Kind::Agent && glance.is_paused && !was_paused;
+            findings.newly_paused.extend(is_news.then_some(*id));
         }
         Ok(findings)
     }
 
     /// The agent's breaker is open on another host until then, or has closed there.
     pub(super) fn follow(&mut self, records: &Records, agent: &Name, until: Option<Nanos>) {
-        let Some(Monitor { id, rule: Some(rule), breaker, .. }) =
-            self.0.get_mut(&Scope::agent(agent))
+        let found = self.all.binary_search_by_key(&&Scope::agent(agent), |(scope, _)| scope);
+        let Ok(Monitor { id, rule: Some(rule), breaker, .. }) =
+            found.map(|at| &mut *self.all[at].1)
         else {
             return;
         };
@@ -198,13 +233,6 @@ impl Monitor {
                 });
             }
         }
-    }
-
-    /// Read from the kernel, so that it also holds for a pause that was set with no daemon.
-    fn is_newly_paused(&mut self, records: &Records, now: Now) -> Result<bool> {
-        let account = records.account(self.id)?;
-        let is_paused = account.paused.get() != 0 && account.is_enforced(now.boot);
-        Ok(!std::mem::replace(&mut self.was_paused, is_paused) && is_paused)
     }
 
     fn log(&mut self, scope: &Scope, outcome: &'static str, block: Option<Block>, now: Now) {

@@ -47,7 +47,8 @@ impl Engine {
         for (id, provider) in providers.iter() {
             places.extend(provider.cgroups.iter().map(|path| (path, Some(id), AccountId::NONE)));
         }
-        self.layout = places.iter().map(|&(path, payer, _)| (path.clone(), payer)).collect();
+        let layout = places.iter().map(|&(path, payer, _)| (path.clone(), payer)).collect();
+        self.is_layout_new |= std::mem::replace(&mut self.layout, layout) != self.layout;
         roster.cgroups = places.iter().map(|&(path, _, owner)| (path.clone(), owner)).collect();
         self.roster = roster;
         self.fences.configure(policy, &providers, &agents, &self.accounts.records, now.boot)?;

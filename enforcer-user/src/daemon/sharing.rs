@@ -65,15 +65,16 @@ pub(super) fn plan(
 impl Engine {
     pub(super) fn share_out(&self, now: Now) {
         let teller = &self.metering.teller;
-        let looks = self.agents.len() <= MOST_LOOKED_AT
-            && teller.with_desk(|desk| desk.asks_who_is_running());
-        let stopped = self
-            .agents
-            .iter()
-            .filter(|(_, agent)| if looks { !self.is_running(agent) } else { !agent.is_placed() });
-        let stopped: BTreeSet<_> = stopped
-            .filter_map(|(name, _)| self.accounts.directory.find(&Scope::agent(name)))
-            .collect();
+        let mut stopped = BTreeSet::new();
+        if teller.with_desk(|desk| desk.asks_who_is_running()) {
+            let looks = self.agents.len() <= MOST_LOOKED_AT;
+            let is_stopped =
+                |it: &Agent| if looks { !self.is_running(it) } else { !it.is_placed() };
+            let agents = self.agents.iter().filter(|(_, agent)| is_stopped(agent));
+            stopped.extend(
+                agents.filter_map(|(it, _)| self.accounts.directory.find(&Scope::agent(it))),
+            );
+        }
         teller.with_desk(|desk| {
             desk.tick(&self.accounts.records, &|agent| !stopped.contains(&agent), now.boot)
         });

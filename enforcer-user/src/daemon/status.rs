@@ -55,6 +55,7 @@ impl Engine {
             let missing = list(&self.guarding.survey.missing);
             warnings.push(format!("waiting for interfaces that do not exist yet: {missing}"));
         }
+        warnings.extend(self.guarding.warning());
         warnings.extend(self.about_agents()?);
         warnings.extend(proxy.flat_map(Proxy::notes));
         warnings.extend(self.over_soft_budget.values().cloned());

@@ -8,7 +8,7 @@ use super::closer::Job;
 use super::duty::Duty;
 use super::engine::Engine;
 use crate::fleet::Stopped;
-use crate::kernel::process;
+use crate::kernel::resources;
 use crate::policy::{Kind, LimitKey, Name, Scope, show_amount};
 use crate::proxy::Proxy;
 use crate::quota::Now;
@@ -106,7 +106,7 @@ impl Engine {
             self.lookups.set_purses(&self.accounts.purses())?;
             let existing = self.placement.cgroups.all_ids();
             self.lookups.forget_waits(|id| !existing.contains(&id));
-            process::release_freed_memory();
+            resources::release_freed_memory();
         }
         Ok(())
     }

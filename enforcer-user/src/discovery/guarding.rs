@@ -13,6 +13,7 @@ use super::tenants::Namespace;
 use crate::kernel::interfaces::{self, Device, Exits};
 use crate::kernel::{Cgroups, Guards, Hooks, Pins, Records, host};
 use crate::policy::Name;
+use crate::text::list;
 
 const SWEEP: Nanos = Nanos::from_secs(30);
 /// An agent that is between two processes keeps its guard this long, so the next one meets no gap.
@@ -52,6 +53,15 @@ impl Guarding {
         let interfaces =
             self.guards.interfaces_of(agent, records.account(agent)?.is_isolated(host::boot_time));
         Ok(Coverage { interfaces, ..self.survey.coverage.get(&agent).cloned().unwrap_or_default() })
+    }
+
+    /// Cilium's BPF host routing hands replies straight to the pod, past the host's end of the pair.
+    pub(crate) fn warning(&self) -> Option<String> {
+        let names = Some(list(self.guards.one_sided())).filter(|names| !names.is_empty())?;
+        Some(format!(
+            "the guard on {names} has seen calls but not their replies, so it counts too little; \
+             with Cilium, set `bpf.hostLegacyRouting`"
+        ))
     }
 
     pub(crate) fn converge(

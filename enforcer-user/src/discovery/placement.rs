@@ -37,6 +37,14 @@ impl Placement {
         }
     }
 
+    /// Whether [`Self::converge`] would do nothing, if the layout and the cgroups are as they were.
+    pub(crate) fn is_settled(&self) -> bool {
+        self.failures.is_empty()
+            && self.draining.is_empty()
+            && self.hooks.are_maps_pinned()
+            && self.hooks.attached().is_ok_and(|(any, all)| all.len() == self.hooked && any == all)
+    }
+
     /// A missing cgroup is waited for, unless it was a container's.
     pub(crate) fn converge(
         &mut self,

@@ -1,47 +1,71 @@
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::{Context as _, Result};
-use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
+use enforcer_common::CgroupId;
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
 
 use crate::kernel::Cgroups;
 use crate::policy::CgroupPath;
 
 /// Becomes readable when a cgroup that matters may have been made or removed.
-pub(crate) struct CgroupWatch(Inotify);
+pub(crate) struct CgroupWatch {
+    inotify: Inotify,
+    watches: BTreeSet<WatchDescriptor>,
+    /// What was at each path that was tried. `None` if a watch could not be added.
+    tried: Option<BTreeMap<String, Option<CgroupId>>>,
+}
 
 impl CgroupWatch {
     pub(crate) fn new() -> Result<Self> {
         let flags = InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC;
-        Ok(Self(Inotify::init(flags).context("cannot watch for new cgroups")?))
+        let inotify = Inotify::init(flags).context("cannot watch for new cgroups")?;
+        Ok(Self { inotify, watches: BTreeSet::new(), tried: None })
     }
 
-    /// Watches the nearest parent of each path that exists, and each of `folders` itself. The periodic
-    /// scan covers a watch that cannot be added.
+    /// Watches the nearest parent of each path that exists, and each of `folders` itself.
     pub(crate) fn cover<'a>(
-        &self,
+        &mut self,
         cgroups: &Cgroups,
         paths: impl Iterator<Item = &'a CgroupPath>,
         folders: impl Iterator<Item = &'a CgroupPath>,
     ) {
-        let mut parents: BTreeSet<Vec<_>> = paths.map(|path| path.ancestors().collect()).collect();
-        parents.extend(
-            folders.map(|path| [path.clone()].into_iter().chain(path.ancestors()).collect()),
-        );
+        let wanted = paths.map(CgroupPath::parent).chain(folders.map(CgroupPath::as_str));
         let changes = AddWatchFlags::IN_CREATE | AddWatchFlags::IN_DELETE;
-        for chain in parents {
-            let mut nearest_first = chain.iter().map(CgroupPath::as_str).chain(["/"]);
-            nearest_first.any(|path| self.0.add_watch(&cgroups.folder(path), changes).is_ok());
+        let (mut tried, mut is_complete) = (BTreeMap::new(), true);
+        let before = std::mem::take(&mut self.watches);
+        for folder in BTreeSet::from_iter(wanted) {
+            let mut upwards =
+                std::iter::successors(Some(folder), |it| Some(it.rsplit_once('/')?.0));
+            self.watches.extend(upwards.find_map(|path| {
+                // The id is read first, so that a cgroup which is made meanwhile shows as a change.
+                let id = *tried.entry(path.into()).or_insert_with(|| cgroups.id_at(path));
+                let watch = self.inotify.add_watch(&cgroups.folder(path), changes).ok();
+                is_complete &= watch.is_some() || id.is_none();
+                watch
+            }));
         }
+        // Before Linux 7.1 a removed cgroup keeps its watch, and root has only so many.
+        for &watch in before.difference(&self.watches) {
+            let _ = self.inotify.rm_watch(watch);
+        }
+        self.tried = is_complete.then_some(tried);
+    }
+
+    /// Whether every change since [`Self::cover`] has made it readable. A watch stays with a folder
+    /// that is removed, and so says nothing of one that takes its place.
+    pub(crate) fn has_missed_nothing(&self, cgroups: &Cgroups) -> bool {
+        let is_same = |(path, id): (&String, _)| cgroups.id_at(path).as_ref() == Option::as_ref(id);
+        self.tried.as_ref().is_some_and(|tried| tried.iter().all(is_same))
     }
 
     pub(crate) fn drain(&self) {
-        while self.0.read_events().is_ok() {}
+        while self.inotify.read_events().is_ok() {}
     }
 }
 
 impl AsFd for CgroupWatch {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.inotify.as_fd()
     }
 }

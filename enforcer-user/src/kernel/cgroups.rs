@@ -25,7 +25,12 @@ impl Cgroups {
     }
 
     pub(crate) fn id(&self, path: &CgroupPath) -> Option<CgroupId> {
-        let facts = fs::metadata(self.folder(path.as_str())).ok()?;
+        self.id_at(path.as_str())
+    }
+
+    /// The same for a path that may be the root.
+    pub(crate) fn id_at(&self, path: &str) -> Option<CgroupId> {
+        let facts = fs::metadata(self.folder(path)).ok()?;
         facts.is_dir().then(|| CgroupId(facts.ino()))
     }
 

@@ -1,9 +1,9 @@
 //! Puts the guard on interfaces and takes it off, beside whatever else is on them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::AsFd as _;
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Result, anyhow, bail};
 use aya::maps::{HashMap, MapData};
 use aya::programs::links::{FdLink, Link as _, LinkOrder};
 use aya::programs::tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions, TcHandle};
@@ -15,8 +15,8 @@ use nix::net::if_::if_indextoname;
 use serde::{Deserialize, Serialize};
 
 use super::link::Link;
-use super::lookups::Plain;
-use super::{Hooks, Pins};
+use super::plain::Plain;
+use super::{Hooks, Pins, interfaces};
 
 /// What an agent sends comes in at the host's end. Replies are seen first, so none is missed.
 const FILTERS: [(&str, TcAttachType); 2] =
@@ -41,6 +41,8 @@ pub(crate) struct Guards {
     conduit_map: HashMap<MapData, Plain<Tuple>, [u8; size_of::<Conduit>()]>,
     /// What `post_map` holds. An interface is in it for as long as it may have a program on it.
     posts: BTreeMap<u32, Post>,
+    /// The interfaces on which calls have left, with no reply seen.
+    one_sided: BTreeSet<u32>,
 }
 
 impl Guards {
@@ -52,7 +54,8 @@ impl Guards {
         let post_map: HashMap<_, _, _> = pins.open("POSTS")?;
         let posts = post_map.iter().map(|entry| entry.map(|(index, Plain(post))| (index, post)));
         let posts = posts.collect::<Result<_, _>>()?;
-        Ok(Self { pins: pins.clone(), post_map, conduit_map: pins.open("CONDUITS")?, posts })
+        let (conduit_map, one_sided) = (pins.open("CONDUITS")?, BTreeSet::new());
+        Ok(Self { pins: pins.clone(), post_map, conduit_map, posts, one_sided })
     }
 
     pub(crate) fn posts(&self) -> &BTreeMap<u32, Post> {
@@ -66,6 +69,12 @@ impl Guards {
             Some(Interface { name: name_of(index).ok()?.escape_debug().to_string(), isolated_by })
         };
         self.posts.iter().filter(|(_, post)| post.agent == agent).filter_map(describe).collect()
+    }
+
+    pub(crate) fn one_sided(&self) -> impl Iterator<Item = String> {
+        self.one_sided
+            .iter()
+            .filter_map(|&index| Some(name_of(index).ok()?.escape_debug().to_string()))
     }
 
     pub(crate) fn set_post(&mut self, index: u32, post: Post) -> Result<()> {
@@ -90,6 +99,11 @@ impl Guards {
                 Ok(link) => {
                     FdLink::try_from(program.take_link(link)?)?
                         .pin(self.pins.guard(index, name))?;
+                }
+                Err(_) if interfaces::has_ingress_qdisc(index)? => {
+                    bail!(
+                        "it has an `ingress` qdisc, and before Linux 6.6 needs `clsact` in its place"
+                    )
                 }
                 Err(_) => attach_filter(program, &interface, direction)?,
             }
@@ -126,6 +140,7 @@ impl Guards {
         }
         self.post_map.remove(&index)?;
         self.posts.remove(&index);
+        self.one_sided.remove(&index);
         Ok(())
     }
 
@@ -139,8 +154,12 @@ impl Guards {
         // The walk starts over whenever the kernel drops the entry that it stands on.
         let tuples = self.conduit_map.keys().flatten().take(4 * MAX_CONDUITS);
         for tuple in tuples.filter(|Plain(tuple)| seen.insert(*tuple)).collect::<Vec<_>>() {
-            let conduit = self.conduit_map.get(&tuple, 0);
-            match conduit.ok().and_then(|bytes| Plain::from_bytes(&bytes[..size_of::<Summary>()])) {
+            let conduit = self.conduit_map.get(&tuple, 0).ok();
+            if conduit.is_some_and(|bytes| Conduit::is_one_sided(&bytes)) {
+                self.one_sided
+                    .extend(self.posts.get(&tuple.0.interface).map(|_| tuple.0.interface));
+            }
+            match conduit.and_then(|bytes| Plain::from_bytes(&bytes[..size_of::<Summary>()])) {
                 Some(summary)
                     if self.posts.contains_key(&tuple.0.interface) && !is_dead(summary) =>
                 {

@@ -16,7 +16,7 @@ use nix::libc::ENOLINK;
 
 use super::Pins;
 use super::link::Link;
-use super::lookups::Plain;
+use super::plain::Plain;
 
 /// Built by `cargo xtask ebpf`.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/enforcer.o");
@@ -148,6 +148,10 @@ impl Hooks {
         Link::open(&self.pins.link(cgroup, PROGRAMS[0]))
             .and_then(|link| link.is_attached())
             .unwrap_or(false)
+    }
+
+    pub(crate) fn are_maps_pinned(&self) -> bool {
+        MAPS.iter().all(|name| self.pins.map(name).exists())
     }
 
     /// Pins the maps again if someone has removed them. Returns whether it had to.

@@ -32,7 +32,7 @@ pub(crate) fn require_root() -> Result<()> {
     Ok(())
 }
 
-/// The kernel's release, if it is new enough.
+/// The kernel's release, if it is new enough and its clock is this process's.
 pub(crate) fn require_kernel() -> Result<String> {
     let release = nix::sys::utsname::uname()?.release().to_string_lossy().into_owned();
     let version = KernelVersion::from_str(&release).map_err(anyhow::Error::msg)?;
@@ -40,6 +40,13 @@ pub(crate) fn require_kernel() -> Result<String> {
     ensure!(
         (version.major, version.minor) >= OLDEST,
         "this kernel is Linux {release}, and enforcer needs {major}.{minor} or later"
+    );
+    // The hooks' clock has no such offset, and the two share deadlines.
+    let offsets = std::fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default();
+    let mut of_boot = offsets.lines().filter_map(|line| line.strip_prefix("boottime"));
+    ensure!(
+        of_boot.all(|offset| offset.split_whitespace().all(|part| part == "0")),
+        "this time namespace shifts the boot clock; run enforcer in the host's"
     );
     Ok(release)
 }

@@ -10,9 +10,10 @@ use netlink_packet_route::link::{
     InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage, LinkXdp,
 };
 use netlink_packet_route::nsid::{NsidAttribute, NsidMessage};
+use netlink_packet_route::tc::{TcAttribute, TcMessage};
 use netlink_sys::protocols::NETLINK_ROUTE;
 use netlink_sys::{Socket, SocketAddr};
-use nix::libc::{ENOBUFS, MSG_DONTWAIT, RTM_GETLINK, RTM_GETNSID, RTMGRP_LINK};
+use nix::libc::{ENOBUFS, MSG_DONTWAIT, RTM_GETLINK, RTM_GETNSID, RTM_GETQDISC, RTMGRP_LINK};
 
 use super::Network;
 use super::netlink::{Netlink, emit, inside};
@@ -132,6 +133,18 @@ fn list(netlink: &Netlink) -> Result<Vec<Device>> {
         }
     });
     listed.map(|()| devices).context("cannot list network interfaces")
+}
+
+/// Whether the interface has the old `ingress` qdisc, which takes filters of both directions for its one.
+pub(super) fn has_ingress_qdisc(index: u32) -> Result<bool> {
+    let (mut has_one, kind) = (false, TcAttribute::Kind("ingress".into()));
+    let question = emit(&TcMessage::default());
+    Netlink::here(NETLINK_ROUTE)?.ask(RTM_GETQDISC, NLM_F_DUMP, &question, |reply| {
+        if let Message::NewQueueDiscipline(TcMessage { header, attributes, .. }) = reply {
+            has_one |= header.index.cast_unsigned() == index && attributes.contains(&kind);
+        }
+    })?;
+    Ok(has_one)
 }
 
 fn id_of(netlink: &Netlink, namespace: &File) -> Result<Option<i32>> {

@@ -10,7 +10,7 @@ use enforcer_common::AccountId;
 use enforcer_common::fence::{Claim, HostName, Range, Rule, Sighting, Spot};
 use enforcer_common::layout::MAX_LEARNED;
 
-use super::lookups::{Plain, write_changes};
+use super::plain::{Plain, write_changes};
 use super::{ListingKey, Pins};
 
 /// A [`Rule`] without its length.

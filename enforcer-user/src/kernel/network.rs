@@ -17,7 +17,6 @@ use socket2::{Domain, Socket, TcpKeepalive, Type};
 
 use super::Steering;
 
-const SO_NETNS_COOKIE: libc::c_int = 71;
 const KEEPALIVE: Duration = Duration::from_secs(60);
 
 pub(crate) struct Network {
@@ -72,7 +71,9 @@ pub(crate) fn cookie_of(socket: &impl AsRawFd) -> io::Result<NetworkId> {
     let (mut cookie, mut size) = (0_u64, size_of::<u64>() as libc::socklen_t);
     let (fd, value) = (socket.as_raw_fd(), (&raw mut cookie).cast());
     // SAFETY: the kernel writes at most `size` bytes to `cookie`, and both outlive the call.
-    match unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, SO_NETNS_COOKIE, value, &raw mut size) } {
+    match unsafe {
+        libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE, value, &raw mut size)
+    } {
         0 => Ok(NetworkId(cookie)),
         _ => Err(io::Error::last_os_error()),
     }

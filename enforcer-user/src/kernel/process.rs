@@ -7,8 +7,6 @@ use std::os::unix::process::CommandExt as _;
 use std::process::Command;
 
 use anyhow::Result;
-use nix::sys::resource::Resource::RLIMIT_NOFILE;
-use nix::sys::resource::{getrlimit, setrlimit};
 use nix::sys::signal::SigSet;
 use nix::unistd::{ForkResult, User, fork, getgrouplist, setgid, setgroups, setsid, setuid};
 
@@ -50,24 +48,7 @@ pub(crate) fn as_user(command: &mut Command, user: &User) -> Result<()> {
     Ok(())
 }
 
-/// Raises the limit on open files as far as it goes, and returns it.
-pub(crate) fn allow_many_files() -> u64 {
-    let (soft, hard) = getrlimit(RLIMIT_NOFILE).unwrap_or((1024, 1024));
-    // Linux's default ceiling takes `CAP_SYS_RESOURCE`.
-    let mut wanted = [hard.max(1 << 20), hard].into_iter();
-    wanted.find(|&files| setrlimit(RLIMIT_NOFILE, files, files).is_ok()).unwrap_or(soft)
-}
-
 pub(crate) fn shares_our_mounts(process: u32) -> bool {
     let namespace = |of: &str| std::fs::read_link(format!("/proc/{of}/ns/mnt")).ok();
     namespace(&process.to_string()).is_some_and(|theirs| Some(theirs) == namespace("self"))
-}
-
-/// Returns freed heap to the system. glibc would keep what reading a policy used for good.
-pub(crate) fn release_freed_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it only touches memory that is already free.
-    unsafe {
-        nix::libc::malloc_trim(0);
-    }
 }

@@ -1,5 +1,7 @@
 //! The accounts and limits that the kernel and user space share. They need no daemon to be read.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use enforcer_common::account::{Account, MAX_NAME};
 use enforcer_common::layout::Config;
@@ -12,7 +14,11 @@ use super::table::Table;
 use crate::policy::{Kind, LimitKey, Name, Scope};
 use crate::quota::{Now, Store};
 
-pub(crate) struct Records {
+/// Copies share one mapping.
+#[derive(Clone)]
+pub(crate) struct Records(Arc<Tables>);
+
+struct Tables {
     config: Table<Config>,
     accounts: Table<Account>,
     limits: Table<Limit>,
@@ -21,28 +27,28 @@ pub(crate) struct Records {
 
 impl Records {
     pub(crate) fn open(pins: &Pins) -> Result<Self> {
-        Ok(Self {
+        Ok(Self(Arc::new(Tables {
             config: Table::open(&pins.map("CONFIG"))?,
             accounts: Table::open(&pins.map("ACCOUNTS"))?,
             limits: Table::open(&pins.map("LIMITS"))?,
             rings: Table::open(&pins.map("RINGS"))?,
-        })
+        })))
     }
 
     pub(crate) fn config(&self) -> Result<&Config> {
-        self.config.get(0)
+        self.0.config.get(0)
     }
 
     pub(crate) fn account(&self, id: AccountId) -> Result<&Account> {
-        self.accounts.get(id.0)
+        self.0.accounts.get(id.0)
     }
 
     pub(crate) fn limit(&self, id: LimitId) -> Result<&Limit> {
-        self.limits.get(id.0)
+        self.0.limits.get(id.0)
     }
 
     pub(super) fn ring(&self, id: LimitId) -> Result<&Ring> {
-        self.rings.get(id.0)
+        self.0.rings.get(id.0)
     }
 
     /// Every account in use.

@@ -15,9 +15,12 @@ use enforcer_common::layout::{Endpoint, Event};
 use netlink_packet_core::{
     DefaultNla, NLA_F_NESTED, NLA_TYPE_MASK, NLM_F_ACK, NLM_F_DUMP, Nla as _, NlasIterator,
 };
-use netlink_packet_sock_diag::inet::{self, ExtensionFlags, InetRequest, SocketId, StateFlags};
+use netlink_packet_sock_diag::inet::{
+    self, ExtensionFlags, InetRequest, InetResponseHeader, SocketId, StateFlags,
+};
 use netlink_packet_sock_diag::{
     AF_INET, AF_INET6, IPPROTO_TCP, SOCK_DESTROY, SOCK_DIAG_BY_FAMILY, SockDiagMessage,
+    TCP_CLOSING, TCP_FIN_WAIT1, TCP_LAST_ACK,
 };
 use netlink_sys::protocols::NETLINK_SOCK_DIAG;
 use nix::libc::{ENOENT, ESTALE};
@@ -56,7 +59,12 @@ impl Sockets {
 
     /// Returns false if the socket is not in this namespace, or is already gone.
     pub(crate) fn end(&self, socket: &Event) -> Result<bool> {
-        self.destroy(socket_id(socket))
+        let (id, mut is_orphan) = (socket_id(socket), false);
+        let found = self.ask_about(SOCK_DIAG_BY_FAMILY, id.clone(), |reply| {
+            is_orphan =
+                matches!(reply, SockDiagMessage::InetResponse(it) if is_orphaned(&it.header));
+        })?;
+        Ok(found && (is_orphan || self.destroy(id)?))
     }
 
     /// Ends the agent's connections to providers, also those on which nothing moves. Each socket's
@@ -72,6 +80,7 @@ impl Sockets {
             let request = [about(everything), emit(&storages)].concat();
             self.0.ask(SOCK_DIAG_BY_FAMILY, NLM_F_DUMP, &request, |reply| {
                 if let SockDiagMessage::InetResponse(socket) = reply
+                    && !is_orphaned(&socket.header)
                     && socket.nlas.iter().find_map(agent_of) == Some(agent)
                 {
                     found.push(socket.header.socket_id);
@@ -82,11 +91,27 @@ impl Sockets {
     }
 
     fn destroy(&self, socket: SocketId) -> Result<bool> {
-        match self.0.ask::<SockDiagMessage>(SOCK_DESTROY, NLM_F_ACK, &about(socket), drop) {
+        self.ask_about(SOCK_DESTROY, socket, drop)
+    }
+
+    /// Returns whether the socket is there.
+    fn ask_about(
+        &self,
+        kind: u16,
+        socket: SocketId,
+        hear: impl FnMut(SockDiagMessage),
+    ) -> Result<bool> {
+        match self.0.ask(kind, NLM_F_ACK, &about(socket), hear) {
             Err(error) if matches!(error.raw_os_error(), Some(ENOENT | ESTALE)) => Ok(false),
             outcome => Ok(outcome.map(|()| true)?),
         }
     }
+}
+
+/// One that its program has closed is left to TCP's timer. Before Linux 6.11 it would never be
+/// freed once destroyed: <https://git.kernel.org/linus/bac76cf89816>.
+fn is_orphaned(socket: &InetResponseHeader) -> bool {
+    socket.inode == 0 && matches!(socket.state, TCP_FIN_WAIT1 | TCP_CLOSING | TCP_LAST_ACK)
 }
 
 fn about(socket_id: SocketId) -> Vec<u8> {

@@ -10,7 +10,7 @@ use enforcer_common::layout::{Dial, Origin};
 use parking_lot::Mutex;
 
 use super::Pins;
-use super::lookups::Plain;
+use super::plain::Plain;
 
 pub(crate) struct Steering {
     dials: Mutex<HashMap<MapData, Plain<Origin>, Plain<Dial>>>,

@@ -60,20 +60,24 @@ impl<T: Shared> Table<T> {
         Ok(Self { map, len, chunks, element: PhantomData })
     }
 
+    #[inline]
     pub(super) fn get(&self, index: u32) -> Result<&T> {
         let index = index as usize;
-        ensure!(index < self.len, "record {index} is past the end of its map");
-        let number = index / Self::PER_CHUNK;
-        let chunk = match self.chunks[number].get() {
+        let mapped = self.chunks.get(index / Self::PER_CHUNK).and_then(OnceLock::get);
+        let chunk = match mapped.filter(|_| index < self.len) {
             Some(chunk) => chunk,
-            None => {
-                let chunk = self.map_chunk(number)?;
-                self.chunks[number].get_or_init(|| chunk)
-            }
+            None => self.first_use_of(index)?,
         };
         // SAFETY: the element lies within the chunk, which stays mapped for as long as `self`, and
         // `Shared` makes whatever the kernel writes there a valid `T`.
         Ok(unsafe { chunk.start.cast::<T>().add(index % Self::PER_CHUNK).as_ref() })
+    }
+
+    #[cold]
+    fn first_use_of(&self, index: usize) -> Result<&Chunk> {
+        ensure!(index < self.len, "record {index} is past the end of its map");
+        let chunk = self.map_chunk(index / Self::PER_CHUNK)?;
+        Ok(self.chunks[index / Self::PER_CHUNK].get_or_init(|| chunk))
     }
 
     fn map_chunk(&self, number: usize) -> Result<Chunk> {

@@ -3,11 +3,11 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 
-use crate::kernel::process;
+use crate::kernel::resources;
 
 /// Steered connections of one agent. Each takes two descriptors, and a quarter of all is left for others.
 pub(super) static MOST_CONNECTIONS: LazyLock<usize> =
-    LazyLock::new(|| (process::allow_many_files() / 8 * 3).min(16_384) as usize);
+    LazyLock::new(|| (resources::allow_many_files() / 8 * 3).min(16_384) as usize);
 
 pub(super) struct Room {
     free: AtomicUsize,

@@ -15,7 +15,7 @@ use crate::policy::{Backoff, Portion};
 use crate::quota::{self, Amount, Answer, Bill, Call, Denial, Desk, Hold, Outcome, Route, Ticket};
 
 pub(crate) struct Teller {
-    pub(super) records: Records,
+    pub(crate) records: Records,
     state: Mutex<State>,
     queue_moved: Notify,
 }

@@ -12,7 +12,7 @@ use crate::control::{Call, Parcel};
 use crate::daemon::absent;
 use crate::daemon::metering::Metering;
 use crate::folders::{Folders, Locks};
-use crate::kernel::{host, process};
+use crate::kernel::{host, resources};
 use crate::proxy::Proxy;
 use crate::text::span;
 
@@ -131,7 +131,7 @@ impl Daemon {
         answered.await;
         info!("replaced, and drained");
         if options.daemonset.is_some() {
-            process::release_freed_memory();
+            resources::release_freed_memory();
             signals.linger().await;
         }
         Ok(())

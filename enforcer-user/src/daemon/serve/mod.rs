@@ -24,7 +24,7 @@ use super::{Options, handover};
 use crate::control::{Call, Request, Server};
 use crate::discovery::{Answers, CgroupWatch, News, resolve};
 use crate::folders::{Folders, Locks};
-use crate::kernel::{Events, Log, host, interfaces, process, readiness_of};
+use crate::kernel::{Events, Log, host, interfaces, readiness_of, resources};
 use crate::policy::Runtime;
 use crate::quota::Now;
 use crate::telemetry::Exporter;
@@ -219,7 +219,9 @@ impl Daemon {
         let is_idle =
             self.leave_at.is_some() && self.engine.runs.is_empty() && self.waiting.is_empty();
         if now.boot >= self.rescan_at || is_idle {
-            self.rescan(now);
+            let is_quiet = !self.engine.is_layout_new
+                && self.watch.has_missed_nothing(&self.engine.placement.cgroups);
+            self.look_over(is_quiet, now);
         } else if now.boot < self.engine.containers.starting_until {
             self.engine.guard(now);
         }
@@ -257,20 +259,23 @@ impl Daemon {
     }
 
     fn rescan(&mut self, now: Now) {
+        self.look_over(false, now);
+    }
+
+    /// With `is_quiet` the cgroups that are watched are known to be as they were.
+    fn look_over(&mut self, is_quiet: bool, now: Now) {
         self.rescan_at = now.boot + RESCAN;
-        let (fenced, groupings) = (
-            self.engine.fences.names_to_resolve(),
-            self.engine.containers.census.groupings.clone(),
-        );
-        self.watch.cover(
-            &self.engine.placement.cgroups,
-            self.engine.layout.keys(),
-            groupings.iter(),
-        );
-        self.engine.rescan(now);
+        let engine = &mut self.engine;
+        let (fenced, groupings) =
+            (engine.fences.names_to_resolve(), engine.containers.census.groupings.clone());
+        if !is_quiet {
+            engine.is_layout_new = false;
+            self.watch.cover(&engine.placement.cgroups, engine.layout.keys(), groupings.iter());
+        }
+        engine.rescan(is_quiet, now);
         // What has appeared in a new one before it is watched is found at the next tick.
-        if !self.engine.containers.census.groupings.is_subset(&groupings) {
-            self.rescan_at = now.boot;
+        if !engine.containers.census.groupings.is_subset(&groupings) {
+            (self.rescan_at, engine.is_layout_new) = (now.boot, true);
         }
         if self.engine.fences.names_to_resolve() != fenced {
             self.resolve_what_is_new(now);
@@ -316,7 +321,7 @@ impl Daemon {
         self.listed_by = now.boot + FIRST_LISTING;
         self.engine.guarding.forget_interfaces();
         self.rescan(now);
-        process::release_freed_memory();
+        resources::release_freed_memory();
         self.is_first_try = true;
         self.resolve(FIRST_TRY, now);
     }

@@ -1,0 +1,22 @@
+//! This process's descriptors and memory.
+
+use nix::sys::resource::Resource::RLIMIT_NOFILE;
+use nix::sys::resource::{getrlimit, setrlimit};
+
+/// Raises the limit on open files as far as it goes, and returns it.
+pub(crate) fn allow_many_files() -> u64 {
+    let (soft, hard) = getrlimit(RLIMIT_NOFILE).unwrap_or((1024, 1024));
+    // Linux's default ceiling takes `CAP_SYS_RESOURCE`.
+    let mut wanted = [hard.max(1 << 20), hard].into_iter();
+    wanted.find(|&files| setrlimit(RLIMIT_NOFILE, files, files).is_ok()).unwrap_or(soft)
+}
+
+/// Returns freed heap to the system. glibc would keep what reading a policy used for good.
+#[expect(unsafe_code, reason = "no crate wraps `malloc_trim`")]
+pub(crate) fn release_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only touches memory that is already free.
+    unsafe {
+        nix::libc::malloc_trim(0);
+    }
+}
