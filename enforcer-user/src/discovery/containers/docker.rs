@@ -1,30 +1,44 @@
 //! Follows an engine that speaks Docker's API.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::path::Path;
+use std::time::Duration;
 
-use anyhow::{Result, bail};
-use bollard::models::{
-    ContainerSummary, ContainerSummaryStateEnum as State, SystemInfoCgroupDriverEnum,
-};
-use bollard::query_parameters::{EventsOptions, ListContainersOptions};
+use anyhow::{Context as _, Result, bail, ensure};
+use bollard::models::SystemInfoCgroupDriverEnum;
+use bollard::query_parameters::EventsOptions;
 use bollard::{API_DEFAULT_VERSION, Docker};
 use futures_util::TryStreamExt as _;
+use http_body_util::BodyExt as _;
+use hyper::client::conn::http1;
+use hyper_util::rt::TokioIo;
 use nix::unistd::Pid;
+use serde::Deserialize;
+use tokio::net::UnixStream;
 
 use super::layouts::{self, WorkloadId};
 use super::{News, Wire, Workload};
 use crate::kernel::Cgroups;
 use crate::policy::{CgroupPath, Labelling, Labels};
 
-const PATIENCE_SECONDS: u64 = 10;
+const PATIENCE: Duration = Duration::from_secs(10);
 /// `create` comes before the container has a cgroup. `start` comes after it has begun to run.
 const EVENTS: [&str; 7] = ["create", "start", "rename", "die", "died", "destroy", "remove"];
 
+/// Not bollard's, which refuses a whole listing for one state that Docker lacks, such as Podman's `stopped`.
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Container {
+    id: String,
+    names: Option<Vec<String>>,
+    labels: Option<BTreeMap<String, String>>,
+    state: Option<String>,
+}
+
 pub(super) async fn follow(socket: &Path, wire: &mut Wire) -> Result<Infallible> {
-    let socket = socket.to_string_lossy();
-    let docker = Docker::connect_with_unix(&socket, PATIENCE_SECONDS, API_DEFAULT_VERSION)?;
+    let path = socket.to_string_lossy();
+    let docker = Docker::connect_with_unix(&path, PATIENCE.as_secs(), API_DEFAULT_VERSION)?;
     let docker = docker.negotiate_version().await?;
     let components = docker.version().await?.components.unwrap_or_default();
     let root = layouts::root_of_engine(
@@ -34,7 +48,7 @@ pub(super) async fn follow(socket: &Path, wire: &mut Wire) -> Result<Infallible>
 
     // The engine replays what happens between the listing and the start of the watch.
     let since = Some((jiff::Timestamp::now().as_second() - 1).to_string());
-    let all = list(&docker, None).await?;
+    let all = list(&docker, socket, None).await?;
     wire.send(News::Listed(all, CgroupPath::new(root).into_iter().collect())).await?;
     let filters = [("type", &["container"][..]), ("event", &EVENTS)];
     let filters =
@@ -44,25 +58,45 @@ pub(super) async fn follow(socket: &Path, wire: &mut Wire) -> Result<Infallible>
     while let Some(event) = events.try_next().await? {
         let Some(id) = event.actor.and_then(|actor| actor.id) else { continue };
         // Not inspected, which would wait for as long as the container is starting.
-        let listed = list(&docker, Some(&id)).await?.pop();
+        let listed = list(&docker, socket, Some(&id)).await?.pop();
         wire.send(listed.map_or(News::Gone(id), |one| News::Changed(one.into()))).await?;
     }
     bail!("its events have ended")
 }
 
-async fn list(docker: &Docker, id: Option<&str>) -> Result<Vec<Workload>> {
-    let filters = id.map(|id| HashMap::from([("id".into(), vec![id.into()])]));
-    let options = ListContainersOptions { all: true, filters, ..Default::default() };
-    let mut all: Vec<_> =
-        docker.list_containers(Some(options)).await?.into_iter().map(workload).collect();
+async fn list(docker: &Docker, socket: &Path, id: Option<&str>) -> Result<Vec<Workload>> {
+    let listed = tokio::time::timeout(PATIENCE, containers(socket, id)).await;
+    let listed = listed.context("its containers were not listed in time")??;
+    let mut all: Vec<_> = listed.into_iter().map(workload).collect();
     for one in all.iter_mut().filter(|one| one.is_running && one.labelling.is_agent()) {
         one.home = home_of(docker, one).await;
     }
     Ok(all)
 }
 
-fn workload(container: ContainerSummary) -> Workload {
-    let uid = container.id.unwrap_or_default();
+async fn containers(socket: &Path, id: Option<&str>) -> Result<Vec<Container>> {
+    let filters = id.map(|id| ("filters", serde_json::json!({"id": [id]}).to_string()));
+    let query = url::form_urlencoded::Serializer::new(String::new())
+        .append_pair("all", "true")
+        .extend_pairs(filters)
+        .finish();
+    let request = http::Request::get(format!("/containers/json?{query}"))
+        .header(http::header::HOST, "localhost")
+        .body(String::new())?;
+    let stream = TokioIo::new(UnixStream::connect(socket).await?);
+    let (mut sender, connection) = http1::handshake(stream).await?;
+    let listing = async move {
+        let (head, body) = sender.send_request(request).await?.into_parts();
+        let body = body.collect().await?.to_bytes();
+        ensure!(head.status.is_success(), "{}: {}", head.status, String::from_utf8_lossy(&body));
+        Ok(serde_json::from_slice(&body)?)
+    };
+    // The connection ends with its sender, and tells that one of any failure.
+    tokio::join!(listing, connection).0
+}
+
+fn workload(container: Container) -> Workload {
+    let uid = container.id;
     let name = container.names.iter().flatten().min_by_key(|name| name.len());
     Workload {
         name: name.map_or(uid.as_str(), |name| name.trim_start_matches('/')).into(),
@@ -70,7 +104,7 @@ fn workload(container: ContainerSummary) -> Workload {
             own: Labels::among(container.labels.iter().flatten()),
             ..Labelling::default()
         },
-        is_running: matches!(container.state, Some(State::RUNNING | State::PAUSED)),
+        is_running: matches!(container.state.as_deref(), Some("running" | "paused")),
         id: WorkloadId(uid.clone()),
         uid,
         ..Workload::default()
@@ -82,4 +116,51 @@ async fn home_of(docker: &Docker, workload: &Workload) -> Option<CgroupPath> {
     let process = docker.inspect_container(&workload.uid, None).await.ok()?.state?.pid?;
     let path = Cgroups::home_of(Pid::from_raw(process.try_into().ok()?)).ok()?;
     layouts::home_in(&path, &workload.id)
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
+    use tokio::net::UnixListener;
+
+    use super::*;
+
+    /// What an engine that answers so is asked, and what is read from it.
+    async fn exchange(status: &str, body: &str) -> (String, Result<Vec<Container>>) {
+        let folder = tempfile::tempdir().unwrap();
+        let socket = folder.path().join("engine");
+        let listener = UnixListener::bind(&socket).unwrap();
+        let engine = async {
+            let (mut stream, mut request) = (listener.accept().await.unwrap().0, String::new());
+            while !request.ends_with("\r\n\r\n") {
+                request.push(stream.read_u8().await.unwrap().into());
+            }
+            let reply =
+                format!("HTTP/1.1 {status}\r\ncontent-length: {}\r\n\r\n{body}", body.len());
+            stream.write_all(reply.as_bytes()).await.unwrap();
+            // An engine keeps the connection open.
+            stream.read_to_end(&mut Vec::new()).await.unwrap();
+            request
+        };
+        let both = async { tokio::join!(engine, containers(&socket, Some("ab"))) };
+        tokio::time::timeout(PATIENCE, both).await.unwrap()
+    }
+
+    #[tokio::test]
+    async fn a_state_that_only_podman_has_spoils_no_listing() {
+        let body = r#"[{"Id": "ab", "Names": ["/old"], "Labels": null, "State": "stopped"},
+            {"Id": "abc", "Names": ["/web/alias", "/new"], "Labels": {"enforcer/agent": "a"}, "State": "running"}]"#;
+        let (request, listed) = exchange("200 OK", body).await;
+        let line = "GET /containers/json?all=true&filters=%7B%22id%22%3A%5B%22ab%22%5D%7D ";
+        assert!(request.starts_with(line), "{request}");
+        let all: Vec<_> = listed.unwrap().into_iter().map(workload).collect();
+        let facts = all.iter().map(|it| (it.name.as_str(), it.is_running, it.labelling.is_agent()));
+        assert_eq!(Vec::from_iter(facts), [("old", false, false), ("new", true, true)]);
+    }
+
+    #[tokio::test]
+    async fn a_refusal_is_not_an_empty_listing() {
+        let (_, listed) = exchange("403 Forbidden", "[]").await;
+        assert_eq!(listed.err().unwrap().to_string(), "403 Forbidden: []");
+    }
 }
