@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::pin::pin;
+use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use futures_util::TryStreamExt as _;
@@ -17,12 +18,13 @@ use crate::policy::{CgroupPath, Labelling, Labels};
 
 /// A connection that has died in silence is noticed after about this long.
 const WATCH_SECONDS: u32 = 60;
+/// The same for a listing, which the watcher would await for ever. Longer than a quiet watch.
+const SILENCE: Duration = Duration::from_secs(90);
 /// A static pod's cgroup has this hash in its name, in place of a UID.
 const MIRROR: &str = "kubernetes.io/config.mirror";
 
 pub(super) async fn follow(node: &str, wire: &mut Wire) -> Result<Infallible> {
-    let client = Client::try_default().await?;
-    let config = Config::default().any_semantic().timeout(WATCH_SECONDS);
+    let (client, config) = (client(kube::Config::infer().await?, SILENCE)?, from_the_cache());
     let on_node = config.clone().fields(&format!("spec.nodeName={node}"));
     let mut pod_events = pin!(watcher(Api::<Pod>::all(client.clone()), on_node));
     let mut namespace_events =
@@ -62,6 +64,18 @@ pub(super) async fn follow(node: &str, wire: &mut Wire) -> Result<Infallible> {
         };
         wire.send(news).await?;
     }
+}
+
+fn client(mut config: kube::Config, silence: Duration) -> Result<Client> {
+    (config.read_timeout, config.reset_reader_on_write) = (Some(silence), true);
+    // kube's own retries outlast a watch's time, so a server that only says 503 would never count as lost.
+    config.default_retry = false;
+    Ok(config.try_into()?)
+}
+
+/// With a page size kube leaves out `resourceVersion=0`, and each node would have all pods read from etcd.
+fn from_the_cache() -> Config {
+    Config { page_size: None, ..Config::default() }.any_semantic().timeout(WATCH_SECONDS)
 }
 
 /// What matters of each object of one kind.
@@ -124,5 +138,46 @@ fn workload(pod: &Pod) -> Workload {
         is_sandboxed: pod.spec.as_ref().is_some_and(|spec| spec.runtime_class_name.is_some()),
         is_running: pod.metadata.deletion_timestamp.is_none()
             && states.any(|state| state.running.is_some()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    /// Returns the request, once the listing has failed at a server that says this and then no more.
+    async fn failed_listing(reply: &str, silence: Duration) -> String {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = format!("http://{}", listener.local_addr().unwrap());
+        let client = client(kube::Config::new(address.parse().unwrap()), silence).unwrap();
+        let server = async {
+            let (mut stream, mut request) = (listener.accept().await.unwrap().0, String::new());
+            while !request.ends_with("\r\n\r\n") {
+                request.push(stream.read_u8().await.unwrap().into());
+            }
+            stream.write_all(reply.as_bytes()).await.unwrap();
+            (request, stream)
+        };
+        let events = watcher(Api::<Pod>::all(client), from_the_cache()).try_collect::<Vec<_>>();
+        let both =
+            tokio::time::timeout(Duration::from_secs(20), async { tokio::join!(server, events) });
+        let ((request, _stream), events) = both.await.unwrap();
+        assert!(events.is_err());
+        request
+    }
+
+    #[tokio::test]
+    async fn pods_are_listed_from_the_cache_and_an_unavailable_server_is_lost_at_once() {
+        let reply = "HTTP/1.1 503 Service Unavailable\r\ncontent-length: 0\r\n\r\n";
+        let request = failed_listing(reply, SILENCE).await;
+        assert!(request.contains("resourceVersion=0"), "{request}");
+    }
+
+    #[tokio::test]
+    async fn a_listing_that_is_never_answered_fails() {
+        failed_listing("", Duration::from_millis(200)).await;
     }
 }
