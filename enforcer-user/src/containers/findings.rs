@@ -48,8 +48,9 @@ impl Containers {
         let unseen = self.unseen_since.iter().filter(|&(_, &since)| now - since > GRACE);
         Some(list(unseen.map(|(title, _)| title))).filter(|all| !all.is_empty()).map(|all| {
             format!(
-                "{all}: labelled and running, but not limited, since no cgroup can be found; the \
-                 daemon needs the host's PID and cgroup namespaces, and an unusual parent under `roots`"
+                "{all}: labelled and running, but not limited, since no cgroup with its processes can \
+                 be found; the daemon needs the host's PID and cgroup namespaces, an unusual parent \
+                 under `roots`, and a kubelet with the same cgroup driver as its runtime"
             )
         })
     }

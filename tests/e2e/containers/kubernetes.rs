@@ -271,6 +271,24 @@ fn a_gvisor_pod_gets_the_guard_and_an_unknown_daemon_is_not_fenced() -> Result<(
 
 #[test]
 #[ignore = "needs root"]
+fn a_pod_that_runs_outside_its_cgroup_is_named() -> Result<()> {
+    let sandbox = Sandbox::for_containers()?;
+    let node = Node::new(&sandbox, json!({"one": {}}))?;
+    let _daemon = node.enforce("")?;
+    let pod = node.run("one", "astray", json!({"enforcer/agent": "a"}))?;
+    let container = json!({"name": "agent", "state": {"running": {}}});
+    let patch = json!({"status": {"containerStatuses": [container]}});
+    node.cluster.kubectl(&format!(
+        "-n one patch pod astray --subresource=status --type=merge -p {patch}"
+    ))?;
+    wait_for_status(&sandbox, false, "pod one/astray: labelled and running, but not limited")?;
+    let _inside =
+        Stepper::start(python(&sandbox, &pod, "plain.py", &format!("a --address {PROVIDER}")))?;
+    wait_for_status(&sandbox, true, "Enforcing")
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_thousand_agents_come_and_go_and_leave_nothing() -> Result<()> {
     let sandbox = Sandbox::for_containers()?;
     let node = Node::new(&sandbox, json!({"one": {}}))?;

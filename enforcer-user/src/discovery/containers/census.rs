@@ -21,7 +21,7 @@ pub(crate) struct Census {
     pub(crate) bystanders: BTreeSet<CgroupPath>,
     /// Where a container's cgroup can appear.
     pub(crate) groupings: BTreeSet<CgroupPath>,
-    /// Labelled ones that are running, but whose cgroups cannot be seen.
+    /// Labelled ones that are running, but whose cgroups cannot be seen or hold nothing.
     pub(crate) unseen: BTreeSet<String>,
     /// Labelled ones within the cgroup of an agent of the policy, who keeps them.
     pub(crate) overruled: BTreeSet<String>,
@@ -56,7 +56,11 @@ impl Census {
             walk.descend(root, false, DEPTH);
         }
 
-        let seen: BTreeSet<_> = walk.found.values().map(|workload| &workload.id).collect();
+        // A runtime with another cgroup driver than the kubelet's starts containers outside their pod's cgroup.
+        let seen = walk.found.iter().filter(|(path, one)| {
+            !(one.is_running && one.labelling.is_agent()) || cgroups.has_processes(path)
+        });
+        let seen: BTreeSet<_> = seen.map(|(_, workload)| &workload.id).collect();
         for listing in registry.listings() {
             let missed = |one: &&Workload| one.labelling.is_agent() && !seen.contains(&one.id);
             for workload in listing.workloads.values().filter(missed) {
