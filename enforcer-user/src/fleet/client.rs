@@ -7,7 +7,10 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, anyhow, ensure};
 use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
-use redis::{AsyncConnectionConfig, IntoConnectionInfo as _, RedisResult, TlsCertificates};
+use redis::{
+    AsyncConnectionConfig, FromRedisValue, IntoConnectionInfo as _, Pipeline, RedisResult,
+    TlsCertificates, pipe,
+};
 
 use super::wire::Keys;
 use super::{Answer, Message};
@@ -15,7 +18,7 @@ use crate::policy::StoreRule;
 
 const EXCHANGE: Duration = Duration::from_secs(2);
 /// For all that no lease waits for.
-pub(super) const AT_LEISURE: Duration = Duration::from_secs(10);
+const AT_LEISURE: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub(crate) struct Client {
@@ -45,7 +48,17 @@ impl Client {
         message.read_answer(raw.await?)
     }
 
-    pub(super) async fn within<T, Work: Future<Output = RedisResult<T>>>(
+    /// In milliseconds.
+    pub(crate) async fn now(&self) -> Result<u64> {
+        let [[seconds, micros]]: [[u64; 2]; 1] = self.run(pipe().cmd("TIME")).await?;
+        Ok(seconds * 1000 + micros / 1000)
+    }
+
+    pub(super) async fn run<T: FromRedisValue>(&self, commands: &Pipeline) -> Result<T> {
+        self.within(AT_LEISURE, |mut to| async move { commands.query_async(&mut to).await }).await
+    }
+
+    async fn within<T, Work: Future<Output = RedisResult<T>>>(
         &self,
         patience: Duration,
         work: impl FnOnce(MultiplexedConnection) -> Work,

@@ -1,20 +1,17 @@
-//! What hosts leave in the store for `--fleet`, and the claim that lets one host send an alert.
+//! What hosts leave in the store for `--fleet`.
 
 use std::collections::HashMap;
-use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use jiff::civil::Date;
-use redis::{FromRedisValue, Pipeline, pipe};
+use redis::pipe;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Client;
-use super::client::AT_LEISURE;
 use crate::ledger::{Depth, Detail};
 use crate::policy::{Name, Retention};
 
-const SENT: &str = "sent";
 const DAY: u64 = 24 * 3600;
 /// In milliseconds. A host speaks twice a second.
 const SILENT: u64 = 3000;
@@ -25,14 +22,6 @@ const TASK_DAYS: u16 = 7;
 pub(crate) enum View {
     Pulse,
     Stats,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Claim {
-    Won,
-    /// Another host is trying.
-    Lost,
-    Sent,
 }
 
 /// A host that the store has heard of within 35 days.
@@ -156,30 +145,7 @@ impl Client {
             .context("a row in the store is malformed")
     }
 
-    /// Lets this host alone try to send an alert, for so long.
-    pub(crate) async fn claim(&self, alert: &str, lasts: Duration) -> Result<Claim> {
-        let (mut claim, key) = (pipe(), self.keys.of(format_args!("alert:{alert}")));
-        claim.cmd("SET").arg(key).arg("trying").arg(&["NX", "GET", "EX"]).arg(lasts.as_secs());
-        let (before,): (Option<String>,) = self.run(&claim).await?;
-        Ok(before.map_or(Claim::Won, |it| if it == SENT { Claim::Sent } else { Claim::Lost }))
-    }
-
-    pub(crate) async fn note_sent(&self, alert: &str, lasts: Duration) -> Result<()> {
-        let key = self.keys.of(format_args!("alert:{alert}"));
-        self.run(pipe().set_ex(key, SENT, lasts.as_secs().max(1)).ignore()).await
-    }
-
-    /// In milliseconds.
-    pub(crate) async fn now(&self) -> Result<u64> {
-        let [[seconds, micros]]: [[u64; 2]; 1] = self.run(pipe().cmd("TIME")).await?;
-        Ok(seconds * 1000 + micros / 1000)
-    }
-
     fn rows_of(&self, day: Date, are_tasks: bool) -> String {
         self.keys.of(format_args!("{}:{day}", if are_tasks { "tasks" } else { "spend" }))
-    }
-
-    async fn run<T: FromRedisValue>(&self, commands: &Pipeline) -> Result<T> {
-        self.within(AT_LEISURE, |mut to| async move { commands.query_async(&mut to).await }).await
     }
 }

@@ -1,0 +1,33 @@
+//! The claim that lets one host of the fleet send an alert.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use redis::pipe;
+
+use super::Client;
+
+const SENT: &str = "sent";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Claim {
+    Won,
+    /// Another host is trying.
+    Lost,
+    Sent,
+}
+
+impl Client {
+    /// Lets this host alone try to send an alert, for so long.
+    pub(crate) async fn claim(&self, alert: &str, lasts: Duration) -> Result<Claim> {
+        let (mut claim, key) = (pipe(), self.keys.of(format_args!("alert:{alert}")));
+        claim.cmd("SET").arg(key).arg("trying").arg(&["NX", "GET", "EX"]).arg(lasts.as_secs());
+        let (before,): (Option<String>,) = self.run(&claim).await?;
+        Ok(before.map_or(Claim::Won, |it| if it == SENT { Claim::Sent } else { Claim::Lost }))
+    }
+
+    pub(crate) async fn note_sent(&self, alert: &str, lasts: Duration) -> Result<()> {
+        let key = self.keys.of(format_args!("alert:{alert}"));
+        self.run(pipe().set_ex(key, SENT, lasts.as_secs().max(1)).ignore()).await
+    }
+}
