@@ -1,6 +1,7 @@
 //! Providers' wire formats: what a request may cost, what a reply says it did, and how a refusal is
 //! put. Nothing here does I/O, and nothing of a prompt or a reply is kept.
 
+mod announced;
 mod anthropic;
 mod bedrock;
 mod bill;
@@ -26,13 +27,14 @@ mod utterance;
 
 use http::Response;
 
+pub(crate) use announced::announced_in;
 pub(crate) use bill::Quote;
 pub(crate) use credentials::keys_in;
 pub(crate) use embeddings::Texts;
 pub(crate) use json::Object;
 pub(crate) use keepsake::Keepsake;
 pub(crate) use prices::PriceList;
-pub(crate) use pushback::{Pushback, RETRY_AFTER_MS, SHOULD_RETRY, announced_in};
+pub(crate) use pushback::{Pushback, RETRY_AFTER_MS, SHOULD_RETRY};
 pub(crate) use refusal::{Refusal, Sequel, Why};
 pub(crate) use reply::Reader;
 pub(crate) use request::{Kind, Order, Request, is_signed, path_of};

@@ -24,6 +24,10 @@ fn head(path: &str) -> Parts {
     http::Request::post(path).body(()).unwrap().into_parts().0
 }
 
+pub(super) fn headers(pairs: &[(&'static str, &str)]) -> HeaderMap {
+    pairs.iter().map(|&(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect()
+}
+
 fn request(path: &str, body: &Value) -> Request {
     Request::read(Api::OpenAi, &head(path), &body.to_string().into()).unwrap()
 }
@@ -48,14 +52,10 @@ fn events(documents: &[Value]) -> String {
 /// What the reader makes of `pieces`, and what it passes on.
 fn read(
     request: &Request,
-    headers: &[(&'static str, &str)],
+    pairs: &[(&'static str, &str)],
     pieces: &[&[u8]],
 ) -> (Statement, Vec<u8>) {
-    let headers: HeaderMap = headers
-        .iter()
-        .map(|&(name, value)| (name.parse().unwrap(), value.parse().unwrap()))
-        .collect();
-    let mut reader = Reader::new(request, &headers);
+    let mut reader = Reader::new(request, &headers(pairs));
     let mut passed: Vec<_> =
         pieces.iter().flat_map(|piece| reader.feed(Bytes::copy_from_slice(piece))).collect();
     passed.extend(reader.rest());
