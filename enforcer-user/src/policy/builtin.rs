@@ -28,6 +28,14 @@ const PROVIDERS: &[(&str, Api, &[&str])] = &[
             "*.services.ai.azure.com",
             "*.cognitiveservices.azure.com",
             "*.azure-api.net",
+            // A resource with no subdomain of its own is reached by its region.
+            "*.api.cognitive.microsoft.com",
+            // Serverless deployments.
+            "*.models.ai.azure.com",
+            "*.inference.ai.azure.com",
+            // Azure Government.
+            "*.openai.azure.us",
+            "*.cognitiveservices.azure.us",
         ],
     ),
     (
@@ -47,11 +55,15 @@ const PROVIDERS: &[(&str, Api, &[&str])] = &[
     ),
     ("bedrock", Api::Bedrock, &["*.bedrock-runtime.*.vpce.amazonaws.com"]),
     ("bedrock-mantle", Api::OpenAi, &["bedrock-mantle.*.api.aws"]),
-    ("openrouter", Api::OpenAi, &["openrouter.ai"]),
+    ("openrouter", Api::OpenAi, &["openrouter.ai", "eu.openrouter.ai", "us.openrouter.ai"]),
     ("groq", Api::OpenAi, &["api.groq.com"]),
     ("deepseek", Api::OpenAi, &["api.deepseek.com"]),
-    ("mistral", Api::OpenAi, &["api.mistral.ai", "api.eu.mistral.ai", "api.us.mistral.ai"]),
-    ("xai", Api::OpenAi, &["api.x.ai"]),
+    (
+        "mistral",
+        Api::OpenAi,
+        &["api.mistral.ai", "api.eu.mistral.ai", "api.us.mistral.ai", "codestral.mistral.ai"],
+    ),
+    ("xai", Api::OpenAi, &["api.x.ai", "*.api.x.ai", "us.api.x.ai"]),
     ("together", Api::OpenAi, &["api.together.ai", "api.together.xyz"]),
 ];
 
@@ -116,5 +128,32 @@ fn seller(provider: &str) -> &str {
         "bedrock" | "bedrock-mantle" => "aws",
         "xai" => "x-ai",
         same => same,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::policy::Policy;
+
+    #[test]
+    fn a_providers_regional_and_other_hosts_are_its_own() {
+        let policy = Policy::parse(Policy::NONE).unwrap();
+        for (host, provider) in [
+            ("eastus.api.cognitive.microsoft.com", Some("azure")),
+            ("x.eastus2.models.ai.azure.com", Some("azure")),
+            ("x.eastus2.inference.ai.azure.com", Some("azure")),
+            ("x.openai.azure.us", Some("azure")),
+            ("x.cognitiveservices.azure.us", Some("azure")),
+            ("eu.openrouter.ai", Some("openrouter")),
+            ("us.openrouter.ai", Some("openrouter")),
+            ("codestral.mistral.ai", Some("mistral")),
+            ("eu-west-1.api.x.ai", Some("xai")),
+            ("docs.x.ai", None),
+            ("ai.azure.com", None),
+        ] {
+            let found =
+                policy.names.provider_of(host).and_then(|at| policy.providers.keys().nth(at));
+            assert_eq!(found.map(|name| name.as_str()), provider, "{host}");
+        }
     }
 }
