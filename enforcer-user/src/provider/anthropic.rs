@@ -10,7 +10,9 @@ use crate::quota::Tokens;
 
 const MESSAGES: [&str; 3] = ["/v1/messages", ":rawPredict", ":streamRawPredict"];
 const BATCHES: [&str; 1] = ["/messages/batches"];
-const FREE: [&str; 4] = ["/count_tokens", "/count-tokens:rawPredict", "/cancel", "/files"];
+const FREE: [&str; 5] =
+    ["/count_tokens", "/count-tokens:rawPredict", "/cancel", "/files", "/oauth/token"];
+const MOST_FALLBACKS: usize = 8;
 
 pub(super) struct Anthropic;
 
@@ -102,22 +104,45 @@ impl Format for Anthropic {
 }
 
 pub(super) fn message(body: &Object, model: Option<String>) -> Order {
-    let mut fallbacks = Vec::new();
-    body.each("fallbacks", |entry| {
-        fallbacks.extend(entry.name("model").filter(|_| fallbacks.len() < 8))
-    });
     let order = Order {
-        fallbacks,
         tier: body.name("speed"),
-        least_limit: body
-            .count_at(&["thinking", "budget_tokens"])
-            .map_or(0, |b| b.saturating_add(1)),
         has_tools: ["tools", "output_config", "output_format"].iter().any(|key| body.has(key)),
         is_stream: body.is_true("stream"),
-        ..Order::of(Kind::Generation, model.or_else(|| body.name("model")))
+        ..generation(body, model.or_else(|| body.name("model")))
     };
     // Here zero is a limit: it only fills the cache.
-    Order { output_limit: body.get("max_tokens"), ..order.limited_at(body, &[&["max_tokens"]]) }
+    let mut order = Order {
+        output_limit: body.get("max_tokens"),
+        ..order.limited_at(body, &[&["max_tokens"]])
+    };
+    body.each("fallbacks", |entry| allow_for(&entry, &mut order));
+    order
+}
+
+/// From the fields that Claude also takes through Bedrock's Converse.
+pub(super) fn generation(fields: &Object, model: Option<String>) -> Order {
+    let thinking = fields.count_at(&["thinking", "budget_tokens"]);
+    // Bedrock takes the betas in the body, and not in a header.
+    let is_long = fields.names("anthropic_beta").iter().any(|beta| beta.contains("context-1m"));
+    Order {
+        least_limit: thinking.map_or(0, |budget| budget.saturating_add(1)),
+        least_context: if is_long { 1_000_000 } else { 0 },
+        ..Order::of(Kind::Generation, model)
+    }
+}
+
+/// A fallback can have a speed and a limit of its own.
+fn allow_for(fallback: &Object, order: &mut Order) {
+    if order.fallbacks.len() < MOST_FALLBACKS {
+        order.fallbacks.extend(fallback.name("model"));
+    }
+    order.tier = fallback.name("speed").filter(|speed| speed == "fast").or(order.tier.take());
+    if fallback.has("max_tokens") {
+        let own = fallback.get::<u64>("max_tokens");
+        order.output_limit = order.output_limit.zip(own).map(|(first, own)| first.max(own));
+        // Lowering the request's limit would leave this one as it is.
+        order.limit_routes.clear();
+    }
 }
 
 fn used_in(usage: &Value) -> Used {

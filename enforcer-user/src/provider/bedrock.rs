@@ -39,11 +39,8 @@ impl Format for Bedrock {
         let model = path.rsplit('/').nth(1).filter(|_| path.contains("/model/")).map(String::from);
         let order = Order {
             tier: body.object("serviceTier").name("type"),
-            least_limit: body
-                .count_at(&["additionalModelRequestFields", "thinking", "budget_tokens"])
-                .map_or(0, |budget| budget.saturating_add(1)),
             has_tools: body.has("toolConfig") || body.has("tools"),
-            ..Order::of(Kind::Generation, model.clone())
+            ..anthropic::generation(&body.object("additionalModelRequestFields"), model.clone())
         };
         if ends_in(path, &FREE) {
             Order::of(Kind::Free, None)
@@ -56,7 +53,10 @@ impl Format for Bedrock {
         } else if model.as_deref().is_some_and(|model| model.contains("embed")) {
             Order::of(Kind::Embedding, model)
         } else {
-            Order { limit_routes: Vec::new(), ..order.limited_at(body, &LIMITS) }
+            let choices =
+                ["n", "num_generations"].into_iter().filter_map(|key| body.get::<u64>(key));
+            let more_choices = choices.max().unwrap_or(1).saturating_sub(1);
+            Order { more_choices, limit_routes: Vec::new(), ..order.limited_at(body, &LIMITS) }
         }
     }
 
@@ -72,10 +72,14 @@ impl Format for Bedrock {
             used.cache_write_1h =
                 details.filter(|d| d["ttl"] == "1h").map(|d| count(&d["inputTokens"])).sum();
             statement.state(used, Stated::Final);
+            let routed_to = document.object("trace").object("promptRouter").name("invokedModelId");
+            statement.note_model(routed_to.and_then(|arn| Some(arn.rsplit('/').next()?.into())));
         } else if document.has("type") {
-            // The id in the path says more of the price than the name that Claude gives itself.
+            // Bedrock's id and tier say more of the price than those that Claude states.
+            let tier = statement.tier.take().filter(|tier| tier != "default");
             Anthropic.read(document, statement);
             statement.model = None;
+            statement.note_tier(tier);
         }
         if let Some(metrics) = document.tree("amazon-bedrock-invocationMetrics") {
             let keys = [
@@ -131,9 +135,11 @@ impl Format for Bedrock {
     }
 }
 
-/// Invoke states its counts in headers, whatever the model's format.
+/// Invoke states its tier and its counts in headers, whatever the model's format.
 pub(super) fn read_headers(headers: &HeaderMap, statement: &mut Statement) {
-    let number = |name: &str| headers.get(name)?.to_str().ok()?.parse::<u32>().ok().map(u64::from);
+    let text = |name: &str| headers.get(name)?.to_str().ok();
+    let number = |name: &str| text(name)?.parse::<u32>().ok().map(u64::from);
+    statement.note_tier(text("x-amzn-bedrock-service-tier").map(Into::into));
     if let Some(input) = number("x-amzn-bedrock-input-token-count") {
         let [read, write, output] = ["cache-read-input", "cache-write-input", "output"]
             .map(|part| number(&format!("x-amzn-bedrock-{part}-token-count")).unwrap_or(0));

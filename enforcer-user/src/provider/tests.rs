@@ -1,4 +1,5 @@
 mod conduct;
+mod costs;
 
 use std::io::Write as _;
 use std::sync::Arc;

@@ -1,0 +1,65 @@
+//! Fields of one provider or another that change what a call costs.
+
+use super::*;
+
+const CLAUDE_ON_BEDROCK: &str = "/model/global.anthropic.claude-sonnet-4-5-20250929-v1:0";
+
+fn usd(path: &str, model: &str, reply: Value) -> u64 {
+    billed(path, model, WHOLE, &reply.to_string()).usd
+}
+
+#[test]
+fn a_hold_covers_a_fallbacks_own_limit_and_speed() {
+    let held = |fallback: Value| {
+        let body = json!({"model": "claude-haiku-4-5", "max_tokens": 100, "fallbacks": [fallback]});
+        let bound = quote(&request(MESSAGES, &body)).bound(0, 1, OnShortBudget::LowerLimit);
+        (bound.output_limit, bound.output_rate, bound.lowest_limit)
+    };
+    let (model, rate) = ("claude-sonnet-4-5", 15_000_000_000);
+    assert_eq!(held(json!({"model": model})), (100, rate, Some(64)));
+    assert_eq!(held(json!({"model": model, "max_tokens": 9000})), (9000, rate, None));
+    assert_eq!(held(json!({"model": model, "speed": "fast"})), (100, 6 * rate, Some(64)));
+}
+
+#[test]
+fn a_hold_follows_a_context_window_that_a_bedrock_body_raises() {
+    let (long, betas) = ("x".repeat(900_000), ["context-1m-2025-08-07"]);
+    let input = |call, body| bound(&format!("{CLAUDE_ON_BEDROCK}/{call}"), body).input_tokens;
+    assert_eq!(input("converse", json!({"system": long})), 200_000);
+    let fields = json!({"anthropic_beta": betas});
+    assert!(
+        input("converse", json!({"system": long, "additionalModelRequestFields": fields}))
+            > 900_000
+    );
+    assert!(
+        input("invoke", json!({"system": long, "anthropic_version": "v", "anthropic_beta": betas}))
+            > 900_000
+    );
+}
+
+#[test]
+fn invoke_holds_for_each_generation() {
+    assert_eq!(bound("/model/cohere.command/invoke", json!({"num_generations": 5})).choices, 5);
+}
+
+#[test]
+fn invoke_is_priced_by_the_tier_in_its_header() {
+    let request =
+        request(&format!("{CLAUDE_ON_BEDROCK}/invoke"), &json!({"anthropic_version": "v"}));
+    let reply =
+        json!({"type": "message", "usage": {"input_tokens": 1000, "service_tier": "standard"}});
+    let usd = |tier| {
+        let pairs = [("content-type", WHOLE), ("x-amzn-bedrock-service-tier", tier)];
+        let (statement, _) = read(&request, &pairs, &[reply.to_string().as_bytes()]);
+        quote(&request).bill(StatusCode::OK, &statement, Amount::default()).usd
+    };
+    assert_eq!(usd("priority"), 2 * usd("default"));
+}
+
+#[test]
+fn a_prompt_router_is_priced_as_the_model_that_it_chose() {
+    let arn = "arn:aws:bedrock:us-east-1::foundation-model/amazon.nova-pro-v1:0";
+    let reply =
+        json!({"usage": {"inputTokens": 1000}, "trace": {"promptRouter": {"invokedModelId": arn}}});
+    assert_eq!(usd("/model/my-router/converse", "", reply), 800_000);
+}
