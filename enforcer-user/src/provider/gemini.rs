@@ -1,4 +1,6 @@
-//! Gemini and Vertex: `generateContent` and its kin, Interactions, and Live.
+//! Gemini and Vertex: `generateContent` and its kin, Live, and the requests of Interactions.
+
+mod interactions;
 
 use http::Response;
 use serde_json::{Value, json};
@@ -13,7 +15,8 @@ const GENERATE: [&str; 2] = [":generateContent", ":streamGenerateContent"];
 const INTERACTIONS: [&str; 1] = ["/interactions"];
 const EMBED: [&str; 2] = [":embedContent", ":batchEmbedContents"];
 const BATCH: [&str; 1] = [":batchGenerateContent"];
-const FREE: [&str; 5] = [":countTokens", ":computeTokens", ":cancel", "/cancel", "/files"];
+const FREE: [&str; 6] =
+    [":countTokens", ":computeTokens", ":fetchPredictOperation", ":cancel", "/cancel", "/files"];
 /// The API takes each key in either spelling.
 const CONFIGS: [&str; 2] = ["generationConfig", "generation_config"];
 const LIMITS: [Route; 4] = [
@@ -79,19 +82,8 @@ impl Format for Gemini {
         {
             statement.reach(Progress::Working);
         }
-        let inner = document.get::<Object>("interaction");
-        let reply = inner.as_ref().unwrap_or(document);
-        statement.note_model(reply.name("modelVersion").or_else(|| model_of(reply)));
-        if let Some(usage) =
-            reply.tree("usage").filter(|usage| !usage["total_input_tokens"].is_null())
-        {
-            let is_running =
-                matches!(reply.name("status").as_deref(), Some("queued" | "in_progress"));
-            return statement.state(
-                interaction_used(&usage),
-                if is_running { Stated::Input } else { Stated::Final },
-            );
-        }
+        statement.note_model(document.name("modelVersion"));
+        interactions::read(document, statement);
         let mut predicted = 0;
         document.each("predictions", |prediction| {
             let statistics = prediction.object("embeddings").tree("statistics");
@@ -107,20 +99,14 @@ impl Format for Gemini {
         if let Some(usage) = usage.filter(|usage| !usage["promptTokenCount"].is_null()) {
             let web_searches = statement.used.web_searches;
             statement.state(Used { web_searches, ..used_in(&usage) }, Stated::SoFar);
-            statement.note_tier(usage["serviceTier"].as_str().map(str::to_lowercase));
+            statement.note_tier(tier_in(&usage));
         }
         let mut has_finished = document.object("serverContent").is_true("turnComplete");
         document.each("candidates", |candidate| {
             has_finished |= candidate.has("finishReason");
             let grounding = candidate.object("groundingMetadata");
-            let queries = grounding
-                .get::<Vec<serde::de::IgnoredAny>>("webSearchQueries")
-                .map_or(0, |q| q.len());
-            // Before Gemini 3, a prompt pays once however often it searches.
-            let pays_once =
-                statement.model.as_ref().is_some_and(|model| model.starts_with("gemini-2"));
-            let searches = if pays_once { queries.min(1) } else { queries };
-            statement.used.web_searches = statement.used.web_searches.max(searches as u64);
+            let queries = grounding.get::<Vec<serde::de::IgnoredAny>>("webSearchQueries");
+            note_searches(queries.map_or(0, |queries| queries.len() as u64), statement);
         });
         if has_finished {
             statement.close();
@@ -141,17 +127,7 @@ impl Format for Gemini {
         document
             .object("toolCall")
             .each("functionCalls", |call| utterance.call_with(&call, "args"));
-
-        let inner = document.get::<Object>("interaction");
-        let interaction = inner.as_ref().unwrap_or(document);
-        utterance.identify(interaction);
-        for step in ["step", "delta"].into_iter().filter_map(|key| document.get(key)) {
-            utterance.is_streamed = true;
-            listen_to_step(&step, utterance);
-        }
-        if !utterance.is_streamed {
-            interaction.each("steps", |step| listen_to_step(&step, utterance));
-        }
+        interactions::listen(document, utterance);
     }
 
     fn refuse(&self, refusal: &Refusal) -> Response<String> {
@@ -171,16 +147,6 @@ impl Format for Gemini {
     }
 }
 
-/// One of an interaction, or a piece of one.
-fn listen_to_step(step: &Object, utterance: &mut Utterance) {
-    match step.name("type").as_deref() {
-        Some("function_call" | "arguments_delta") => utterance.call_with(step, "arguments"),
-        Some("text") => utterance.say(step, "text"),
-        Some("model_output") => step.each("content", |part| utterance.say(&part, "text")),
-        _ => {}
-    }
-}
-
 /// As in `…/models/NAME:method`, or on Vertex `NAME@VERSION`.
 pub(super) fn model_in(path: &str) -> Option<String> {
     Some(path.rsplit_once("/models/")?.1.split(':').next()?.into())
@@ -192,34 +158,61 @@ fn model_of(object: &Object) -> Option<String> {
 
 fn generation(body: &Object, model: Option<String>) -> Order {
     let spelling = if body.has(CONFIGS[1]) { &LIMITS[2..] } else { &LIMITS[..] };
-    let choices = CONFIGS.into_iter().flat_map(|config| {
-        ["candidateCount", "candidate_count"].map(|key| body.count_at(&[config, key]))
-    });
+    let (mut choices, mut least_limit) = (1, 0);
+    for config in CONFIGS.map(|key| body.object(key)) {
+        choices = number_at(&config, ["candidateCount", "candidate_count"]).max(choices);
+        let thinking =
+            config.get("thinkingConfig").unwrap_or_else(|| config.object("thinking_config"));
+        least_limit = number_at(&thinking, ["thinkingBudget", "thinking_budget"]).max(least_limit);
+    }
     let order = Order {
-        more_choices: choices.flatten().max().unwrap_or(1).saturating_sub(1),
+        more_choices: choices - 1,
         tier: body
             .name("serviceTier")
             .or_else(|| body.name("service_tier"))
             .map(|t| t.to_lowercase()),
-        least_limit: body.count_at(&[CONFIGS[0], "thinkingConfig", "thinkingBudget"]).unwrap_or(0),
+        least_limit,
         has_tools: body.has("tools"),
         ..Order::of(Kind::Generation, model)
     };
     order.limited_at(body, spelling)
 }
 
+/// Zero if there is none. Protobuf's JSON also takes a whole number as `8.0` or `"8"`.
+fn number_at(object: &Object, spellings: [&str; 2]) -> u64 {
+    let number = |key| object.get::<f64>(key).or_else(|| object.name(key)?.parse().ok());
+    spellings.into_iter().filter_map(number).fold(0.0, f64::max) as u64
+}
+
+/// Vertex calls it the type of traffic.
+fn tier_in(usage: &Value) -> Option<String> {
+    let tier = match usage["trafficType"].as_str() {
+        Some("ON_DEMAND_PRIORITY") => "priority",
+        Some("ON_DEMAND_FLEX") => "flex",
+        Some("ON_DEMAND") if usage["serviceTier"].is_null() => "standard",
+        _ => usage["serviceTier"].as_str()?,
+    };
+    Some(tier.to_lowercase())
+}
+
+fn note_searches(queries: u64, statement: &mut Statement) {
+    // Before Gemini 3, a prompt pays once however often it searches.
+    let pays_once = statement.model.as_ref().is_some_and(|model| model.starts_with("gemini-2"));
+    let searches = if pays_once { queries.min(1) } else { queries };
+    statement.used.web_searches = statement.used.web_searches.max(searches);
+}
+
+/// The sum of `amount` over the items of `list` that have `name` at `key`.
+fn share(list: &Value, key: &str, name: &str, amount: &str) -> u64 {
+    let items = list.as_array().into_iter().flatten();
+    items.filter(|item| item[key] == name).map(|item| count(&item[amount])).sum()
+}
+
 fn used_in(usage: &Value) -> Used {
     let sum = |keys: &[&str]| keys.iter().map(|&key| count(&usage[key])).sum();
-    let share = |key: &str, modality: &str| {
-        let parts = usage[key].as_array().into_iter().flatten();
-        parts
-            .filter(|part| part["modality"] == modality)
-            .map(|part| count(&part["tokenCount"]))
-            .sum::<u64>()
-    };
-    let of_output = |modality| {
-        share("candidatesTokensDetails", modality) + share("responseTokensDetails", modality)
-    };
+    let of = |key: &str, modality: &str| share(&usage[key], "modality", modality, "tokenCount");
+    let of_output =
+        |modality| of("candidatesTokensDetails", modality) + of("responseTokensDetails", modality);
     Used {
         tokens: Tokens {
             input: sum(&["promptTokenCount", "toolUsePromptTokenCount"]),
@@ -227,20 +220,11 @@ fn used_in(usage: &Value) -> Used {
             cache_write: 0,
             output: sum(&["candidatesTokenCount", "responseTokenCount", "thoughtsTokenCount"]),
         },
-        audio_in: share("promptTokensDetails", "AUDIO"),
-        cached_audio: share("cacheTokensDetails", "AUDIO"),
+        // The reply to a call for embeddings has the singular.
+        audio_in: of("promptTokensDetails", "AUDIO").max(of("promptTokenDetails", "AUDIO")),
+        cached_audio: of("cacheTokensDetails", "AUDIO"),
         audio_out: of_output("AUDIO"),
         image_out: of_output("IMAGE"),
         ..Used::default()
     }
-}
-
-fn interaction_used(usage: &Value) -> Used {
-    let tokens = Tokens {
-        input: count(&usage["total_input_tokens"]) + count(&usage["total_tool_use_tokens"]),
-        cache_read: count(&usage["total_cached_tokens"]),
-        cache_write: 0,
-        output: count(&usage["total_output_tokens"]) + count(&usage["total_thought_tokens"]),
-    };
-    Used { tokens, ..Used::default() }
 }

@@ -2,6 +2,7 @@
 
 use super::*;
 
+const INTERACTIONS: &str = "/v1beta/interactions";
 const CLAUDE_ON_BEDROCK: &str = "/model/global.anthropic.claude-sonnet-4-5-20250929-v1:0";
 
 fn usd(path: &str, model: &str, reply: Value) -> u64 {
@@ -62,4 +63,63 @@ fn a_prompt_router_is_priced_as_the_model_that_it_chose() {
     let reply =
         json!({"usage": {"inputTokens": 1000}, "trace": {"promptRouter": {"invokedModelId": arn}}});
     assert_eq!(usd("/model/my-router/converse", "", reply), 800_000);
+}
+
+#[test]
+fn vertex_is_priced_by_its_type_of_traffic() {
+    let usd = |kind| {
+        usd(GEMINI, "", json!({"usageMetadata": {"promptTokenCount": 1000, "trafficType": kind}}))
+    };
+    assert_eq!([usd("ON_DEMAND"), usd("ON_DEMAND_PRIORITY")], [300_000, 600_000]);
+}
+
+#[test]
+fn embedded_audio_is_priced_as_audio() {
+    let usage = json!({"promptTokenCount": 1000, "promptTokenDetails": [{"modality": "AUDIO", "tokenCount": 1000}]});
+    let path = "/v1beta/models/gemini-embedding-2:embedContent";
+    assert_eq!(usd(path, "", json!({"usageMetadata": usage})), 6_500_000);
+}
+
+#[test]
+fn geminis_numbers_are_read_in_any_form_that_it_takes() {
+    for count in [json!(8), json!(8.0), json!("8")] {
+        assert_eq!(
+            bound(GEMINI, json!({"generationConfig": {"candidateCount": count}})).choices,
+            8
+        );
+    }
+    let thinking = |config| bound(GEMINI, config).lowest_limit;
+    assert_eq!(
+        thinking(json!({"generation_config": {"thinking_config": {"thinking_budget": 2048}}})),
+        Some(2048)
+    );
+    assert_eq!(
+        thinking(json!({"generationConfig": {"thinkingConfig": {"thinkingBudget": -1}}})),
+        Some(64)
+    );
+}
+
+#[test]
+fn an_interaction_pays_for_its_images_its_searches_and_its_tier() {
+    let usage = json!({
+        "total_input_tokens": 0, "total_output_tokens": 1000,
+        "output_tokens_by_modality": [{"modality": "image", "tokens": 1000}],
+        "grounding_tool_count": [{"type": "google_search", "count": 2}, {"type": "retrieval", "count": 9}],
+    });
+    let model = "gemini-3-pro-image-preview";
+    assert_eq!(usd(INTERACTIONS, model, json!({"usage": usage})), 120_000_000 + 2 * 14_000_000);
+    let priority = json!({"service_tier": "priority", "usage": {"total_input_tokens": 1000}});
+    assert_eq!(usd(INTERACTIONS, "gemini-2.5-flash", priority), 600_000);
+}
+
+#[test]
+fn an_interaction_that_is_cut_after_a_step_pays_for_its_whole_limit() {
+    let usage = |output| json!({"total_input_tokens": 10, "total_output_tokens": output});
+    let step = json!({"event_type": "step.stop", "usage": usage(3)});
+    let end = json!({"event_type": "interaction.completed", "interaction": {"status": "completed", "usage": usage(9)}});
+    let output = |stream: &[Value]| {
+        billed(INTERACTIONS, "gemini-2.5-flash", EVENTS, &events(stream)).tokens.output
+    };
+    assert_eq!(output(std::slice::from_ref(&step)), 100);
+    assert_eq!(output(&[step, end]), 9);
 }
