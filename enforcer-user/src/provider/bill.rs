@@ -143,6 +143,8 @@ impl Quote {
                 None => *assumed.get_or_insert(0) += self.prices.unknown_cost(used),
             }
         }
+        let for_keeping = self.cost_of_keeping(statement);
+        listed = listed.saturating_add(for_keeping);
         let usd = match statement.cost {
             Some(stated) => stated.max(listed),
             None => listed.saturating_add(assumed.unwrap_or(0)),
@@ -151,9 +153,23 @@ impl Quote {
         let has_surcharge = models.any(|model| {
             self.prices.surcharge(&self.offer(model, self.tier(statement)), self.at) > 1
         });
-        let is_guessed = assumed.is_some() || has_surcharge || !statement.helpers.is_empty();
+        let is_guessed =
+            assumed.is_some() || has_surcharge || for_keeping != 0 || !statement.helpers.is_empty();
         let usd_is_estimated = is_guessed && statement.cost.is_none();
         Bill { tokens, usd, tokens_are_estimated: false, usd_is_estimated }
+    }
+
+    /// The table has no price for OpenAI's 12-hour cache. Its writes are charged a second time.
+    fn cost_of_keeping(&self, statement: &Statement) -> u64 {
+        let input = statement.used.tokens.input;
+        let kept = statement.used.cache_write_12h.min(input);
+        if kept == 0 {
+            return 0;
+        }
+        // The rate goes by the size of the whole input.
+        let tokens = Tokens { input, cache_write: input, ..Tokens::default() };
+        let whole = self.cost(None, statement, &Used { tokens, ..Used::default() }).unwrap_or(0);
+        (u128::from(whole) * u128::from(kept) / u128::from(input)) as u64
     }
 
     /// By the name in the reply before that in the request, and by the policy before the table.

@@ -8,13 +8,15 @@ use serde_json::{Value, json};
 use super::json::{Object, count};
 use super::request::Route;
 use super::statement::{End, Progress, Stated, Used};
-use super::{Format, Kind, Order, Refusal, Statement, Utterance, Why, ends_in};
+use super::{Format, Kind, Order, Refusal, Statement, Utterance, Why, ends_in, gemini};
 use crate::quota::Tokens;
 
 const CHAT: [&str; 1] = ["/completions"];
 const RESPONSES: [&str; 2] = ["/responses", "/responses/compact"];
 const EMBEDDINGS: [&str; 1] = ["/embeddings"];
-const FREE: [&str; 9] = [
+/// Vertex serves Chat below this, with a method of its own at the end.
+const MISTRAL_ON_VERTEX: &str = "/publishers/mistralai/";
+const FREE: [&str; 13] = [
     "/responses/input_tokens",
     "/moderations",
     "/cancel",
@@ -23,6 +25,10 @@ const FREE: [&str; 9] = [
     "/tokenize-text",
     "/traces/ingest",
     "/client_secrets",
+    "/realtime/sessions",
+    "/realtime/transcription_sessions",
+    "/hangup",
+    "/reject",
     "/assistants",
 ];
 /// What is below these only stores things, unless its body names something to run.
@@ -41,6 +47,7 @@ pub(super) struct OpenAi;
 
 pub(super) fn serves(path: &str) -> bool {
     [&CHAT[..], &RESPONSES, &EMBEDDINGS].iter().any(|endings| ends_in(path, endings))
+        || path.contains(MISTRAL_ON_VERTEX)
 }
 
 impl Format for OpenAi {
@@ -58,6 +65,9 @@ impl Format for OpenAi {
             Order::default()
         } else if ends_in(path, &CHAT) {
             chat(path, body, model)
+        } else if path.contains(MISTRAL_ON_VERTEX) && (body.has("messages") || body.has("prompt")) {
+            // Mistral states its usage unasked.
+            Order { hides_usage: false, ..chat(path, body, gemini::model_in(path)) }
         } else if path.ends_with(RESPONSES[1]) {
             generation(body, model)
         } else if ends_in(path, &RESPONSES) {
@@ -123,7 +133,11 @@ impl Format for OpenAi {
             used.web_searches += u64::from(kind.as_deref() == Some("web_search_call"));
             used.file_searches += u64::from(kind.as_deref() == Some("file_search_call"));
         });
-        let images = reply.object("tool_usage").tree("image_gen");
+        let tools = reply.object("tool_usage");
+        let searches = tools.tree("web_search").map_or(0, |it| count(&it["num_requests"]));
+        // This count leaves out searches that are sold at a discount.
+        used.web_searches = used.web_searches.max(searches);
+        let images = tools.tree("image_gen");
         let images = images.as_ref().and_then(used_in).filter(|used| used.tokens.output != 0);
         statement.helpers.extend(images.map(|used| (IMAGE_MODEL, used)));
         // Some servers put a running total on every chunk, and a job that is queued has zeros.
@@ -184,10 +198,11 @@ fn chat(path: &str, body: &Object, model: Option<String>) -> Order {
         path.ends_with("/chat/completions") && (is_reasoner || path.contains("/deployments/"));
     let routes = if takes_new { [NEW_LIMIT, OLD_LIMIT] } else { [OLD_LIMIT, NEW_LIMIT] };
     let choices = ["n", "best_of"].into_iter().filter_map(|key| body.get::<u64>(key)).max();
-    let prompts =
-        body.get::<Vec<serde::de::IgnoredAny>>("prompt").map_or(1, |list| list.len() as u64);
+    // A list of numbers is the tokens of one prompt.
+    let mut prompts = 0_u64;
+    body.each_raw("prompt", |item| prompts += u64::from(item.get().starts_with(['"', '['])));
     let mut order = generation(body, model).limited_at(body, &routes);
-    order.more_choices = choices.unwrap_or(1).saturating_mul(prompts).saturating_sub(1);
+    order.more_choices = choices.unwrap_or(1).saturating_mul(prompts.max(1)).saturating_sub(1);
     order.hides_usage = order.is_stream && !body.object("stream_options").is_true("include_usage");
     order
 }
@@ -265,6 +280,7 @@ fn used_in(usage: &Value) -> Option<Used> {
             cache_write: count(&of_input["cache_write_tokens"]),
             output,
         },
+        cache_write_12h: count(&of_input["cache_write_tokens_details"]["ttl_12h_tokens"]),
         audio_in: count(&of_input["audio_tokens"]),
         cached_audio: count(&of_input["cached_tokens_details"]["audio_tokens"]),
         audio_out: count(&of_output["audio_tokens"]),

@@ -8,6 +8,7 @@ use crate::quota::{Output, Tokens};
 pub(super) struct Used {
     pub(super) tokens: Tokens,
     pub(super) cache_write_1h: u64,
+    pub(super) cache_write_12h: u64,
     pub(super) audio_in: u64,
     pub(super) cached_audio: u64,
     pub(super) audio_out: u64,

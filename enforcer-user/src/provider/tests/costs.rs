@@ -123,3 +123,57 @@ fn an_interaction_that_is_cut_after_a_step_pays_for_its_whole_limit() {
     assert_eq!(output(std::slice::from_ref(&step)), 100);
     assert_eq!(output(&[step, end]), 9);
 }
+
+#[test]
+fn a_write_to_the_12_hour_cache_costs_two_ordinary_ones() {
+    let bill = |kept: u64| {
+        let details = json!({"cache_write_tokens": 200_000, "cache_write_tokens_details": {"ttl_12h_tokens": kept}});
+        let reply = json!({"usage": {"input_tokens": 200_000, "input_tokens_details": details}});
+        let bill = billed("/v1/responses", "gpt-6-sol", WHOLE, &reply.to_string());
+        (bill.usd, bill.usd_is_estimated)
+    };
+    assert_eq!([bill(0), bill(100_000)], [(200_000 * 2500, false), (300_000 * 2500, true)]);
+}
+
+#[test]
+fn searches_are_paid_for_as_the_reply_counts_them() {
+    let reply = json!({"usage": {"input_tokens": 8}, "output": [{"type": "web_search_call"}], "tool_usage": {"web_search": {"num_requests": 3}}});
+    assert_eq!(usd("/v1/responses", "gpt-5", reply), 8 * 1250 + 3 * 10_000_000);
+}
+
+#[test]
+fn a_list_of_tokens_is_one_prompt() {
+    let choices = |prompt| bound("/v1/completions", json!({"prompt": prompt, "n": 2})).choices;
+    let prompts = [json!("a"), json!([1, 2, 3]), json!([[1], [2], [3]]), json!(["a", "b"])];
+    assert_eq!(prompts.map(choices), [2, 2, 6, 4]);
+}
+
+#[test]
+fn mistral_on_vertex_is_read_as_chat_and_not_asked_for_usage() {
+    let path =
+        "/v1/projects/p/locations/l/publishers/mistralai/models/mistral-medium-3:streamRawPredict";
+    let order = |body: Value| {
+        Request::read(Api::Gemini, &head(path), &body.to_string().into()).unwrap().order
+    };
+    let chat = order(json!({"messages": [], "max_tokens": 7, "stream": true}));
+    assert_eq!(
+        (chat.kind, chat.output_limit, chat.hides_usage),
+        (Kind::Generation, Some(7), false)
+    );
+    assert_eq!(order(json!({"document": {}})).kind, Kind::Unknown);
+}
+
+#[test]
+fn signing_in_polling_and_hanging_up_are_free() {
+    for (api, path) in [
+        (Api::Anthropic, "/v1/oauth/token"),
+        (Api::Gemini, "/v1/publishers/google/models/veo:fetchPredictOperation"),
+        (Api::OpenAi, "/v1/realtime/sessions"),
+        (Api::OpenAi, "/v1/realtime/transcription_sessions"),
+        (Api::OpenAi, "/v1/realtime/calls/c/hangup"),
+        (Api::OpenAi, "/v1/live/sessions/s/reject"),
+    ] {
+        let request = Request::read(api, &head(path), &r#"{"model": "m"}"#.into()).unwrap();
+        assert_eq!(request.order.kind, Kind::Free, "{path}");
+    }
+}
