@@ -29,7 +29,7 @@ pub(crate) fn keys_in(api: Api, head: &Parts) -> Vec<KeyHash> {
         .unwrap_or_default()
         .split(',')
         .find_map(|it| it.trim().strip_prefix("openai-insecure-api-key."));
-    let others = [in_query("key="), presigner, of_socket.map(Into::into)];
+    let others = [in_query("key="), in_query("api-key="), presigner, of_socket.map(Into::into)];
     let keys = in_headers.chain(others.into_iter().flatten()).filter(|key| !key.is_empty());
     keys.map(|key| KeyHash::of(key.as_bytes())).collect()
 }
@@ -59,6 +59,7 @@ mod tests {
             ("/", "x-api-key", "KEY"),
             ("/", "sec-websocket-protocol", "realtime, openai-insecure-api-key.KEY"),
             ("/?alt=sse&key=KEY", "accept", "*/*"),
+            ("/?deployment=d&api-key=KEY", "accept", "*/*"),
             ("/?X-Amz-Credential=KEY%2F20261225", "accept", "*/*"),
         ] {
             let (head, ()) =

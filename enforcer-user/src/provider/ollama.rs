@@ -45,7 +45,8 @@ impl Format for Ollama {
             ["prompt_eval_count", "eval_count"].map(|key| document.get::<u32>(key));
         if input.or(output).is_some() {
             let [input, output] = [input, output].map(|count| count.unwrap_or(0).into());
-            let tokens = Tokens { input, output, ..Tokens::default() };
+            let cache_read = document.get::<u32>("prompt_eval_cached_count").unwrap_or(0).into();
+            let tokens = Tokens { input, cache_read, output, ..Tokens::default() };
             statement.state(Used { tokens, ..Used::default() }, Stated::Final);
         }
     }

@@ -154,8 +154,8 @@ fn replies() -> Vec<(&'static str, &'static str, String, [u64; 4])> {
         (
             "/api/chat",
             "application/x-ndjson",
-            "{\"done\":false}\n{\"done\":true,\"prompt_eval_count\":6,\"eval_count\":2}\n".into(),
-            [6, 0, 0, 2],
+            "{\"done\":false}\n{\"done\":true,\"prompt_eval_count\":6,\"prompt_eval_cached_count\":4,\"eval_count\":2}\n".into(),
+            [6, 4, 0, 2],
         ),
     ]
 }
