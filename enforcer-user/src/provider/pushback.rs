@@ -13,6 +13,12 @@ pub(crate) const SHOULD_RETRY: &str = "x-should-retry";
 /// Parts of the codes with which a 429 says that the account is out of money, and not too fast.
 const OUT_OF_CREDIT: [&str; 5] =
     ["insufficient_quota", "credit_balance", "spend_limit", "usage_limit_exceeded", "billing_"];
+/// Gemini and xAI have no code for it, only words.
+const OUT_OF_CREDIT_IN_WORDS: [&str; 3] = [
+    "prepayment credits are depleted",
+    "exceeded its monthly spending cap",
+    "used all available credits",
+];
 /// OpenAI answers 429 to a request that has more tokens than the account takes in a minute.
 const TOO_LARGE: &str = "Request too large";
 const CODES: [&str; 3] = ["/error/type", "/error/code", "/error/details/error_code"];
@@ -63,10 +69,13 @@ impl Pushback {
         let stated = stated.iter().flatten();
         let absurd = stated.clone().find(|(wait, _)| wait.is_none_or(|wait| wait > longest));
         let mut codes = CODES.iter().filter_map(|&code| body.pointer(code)?.as_str());
-        let is_out_of_credit =
-            codes.any(|code| OUT_OF_CREDIT.iter().any(|part| code.contains(part)));
-        let is_hopeless = is_out_of_credit
-            || body["error"]["message"].as_str().is_some_and(|it| it.starts_with(TOO_LARGE));
+        // xAI's error is a plain string.
+        let message =
+            body["error"]["message"].as_str().or(body["error"].as_str()).unwrap_or_default();
+        let is_out_of_credit = codes
+            .any(|code| OUT_OF_CREDIT.iter().any(|part| code.contains(part)))
+            || OUT_OF_CREDIT_IN_WORDS.iter().any(|words| message.contains(words));
+        let is_hopeless = is_out_of_credit || message.starts_with(TOO_LARGE);
         Self {
             // Azure can ask for 1 s in one header and 0 ms in the other.
             wait: stated.filter_map(|&(wait, _)| wait).max().map(|wait| wait.min(longest)),
@@ -154,6 +163,19 @@ mod tests {
             (
                 r#"{"error": {"type": "tokens", "code": "rate_limit_exceeded", "message": "see billing_"}}"#,
                 false,
+            ),
+            (r#"[{"error": {"message": "Your prepayment credits are depleted."}}]"#, true),
+            (
+                r#"{"error": {"message": "Your project has exceeded its monthly spending cap."}}"#,
+                true,
+            ),
+            (
+                r#"{"error": {"message": "You exceeded your current quota, please check your plan"}}"#,
+                false,
+            ),
+            (
+                r#"{"code": "x", "error": "Your team t has either used all available credits or"}"#,
+                true,
             ),
         ] {
             let pushback = read(&[], body);
