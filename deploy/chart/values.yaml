@@ -36,7 +36,7 @@ store:
   passwordKey: password
   # The key in that Secret of the CA that has signed the store's certificate, if the system lacks it.
   caKey: ""
-  # The rest is for `create`.
+  # The rest is for `create`. CRI-O from 1.34 on wants the image's registry in front of its name.
   image: valkey/valkey:9
   # With no size its data is lost with its pod, and is rebuilt from the nodes.
   storage: {size: 2Gi, className: ""}

@@ -46,6 +46,7 @@ impl Quote {
         let added = FRAMING + if order.has_tools { TOOL_INSTRUCTIONS } else { 0 };
         let input = most_input.saturating_add(added.saturating_mul(prompts));
         let mut ceiling = self.ceiling(input);
+        ceiling.input = ceiling.input.saturating_mul(1 + u64::from(order.keeps_cache));
         let is_written =
             |model: &String| self.prices.written_cost(model, &Used::default()).is_some();
         if order.kind == Kind::Unknown && !order.model.as_ref().is_some_and(is_written) {
@@ -193,9 +194,11 @@ impl Quote {
 
     /// The dearest of all the models that may serve the call.
     fn ceiling(&self, input: u64) -> Ceiling {
-        let models = self.order.model.iter().chain(&self.order.fallbacks);
-        let ceilings = models.map(|model| self.ceiling_of(model, input));
-        ceilings.reduce(Ceiling::or_dearer).unwrap_or_else(|| self.prices.of_unknown())
+        let named = self.order.model.as_ref().map(|model| self.ceiling_of(model, input));
+        let others = self.order.fallbacks.iter().map(|model| self.ceiling_of(model, input));
+        let is_unknown = self.order.fallbacks.is_empty() || self.order.kind == Kind::Batch;
+        let first = named.or_else(|| is_unknown.then(|| self.prices.of_unknown()));
+        first.into_iter().chain(others).reduce(Ceiling::or_dearer).unwrap_or_default()
     }
 
     fn ceiling_of(&self, model: &str, input: u64) -> Ceiling {

@@ -211,6 +211,9 @@ fn share(list: &Value, key: &str, name: &str, amount: &str) -> u64 {
 fn used_in(usage: &Value) -> Used {
     let sum = |keys: &[&str]| keys.iter().map(|&key| count(&usage[key])).sum();
     let of = |key: &str, modality: &str| share(&usage[key], "modality", modality, "tokenCount");
+    // The reply to a call for embeddings has the singular.
+    let of_input =
+        |modality| of("promptTokensDetails", modality).max(of("promptTokenDetails", modality));
     let of_output =
         |modality| of("candidatesTokensDetails", modality) + of("responseTokensDetails", modality);
     Used {
@@ -220,11 +223,13 @@ fn used_in(usage: &Value) -> Used {
             cache_write: 0,
             output: sum(&["candidatesTokenCount", "responseTokenCount", "thoughtsTokenCount"]),
         },
-        // The reply to a call for embeddings has the singular.
-        audio_in: of("promptTokensDetails", "AUDIO").max(of("promptTokenDetails", "AUDIO")),
+        audio_in: of_input("AUDIO"),
         cached_audio: of("cacheTokensDetails", "AUDIO"),
         audio_out: of_output("AUDIO"),
+        image_in: of_input("IMAGE"),
         image_out: of_output("IMAGE"),
+        video_in: of_input("VIDEO"),
+        video_out: of_output("VIDEO"),
         ..Used::default()
     }
 }

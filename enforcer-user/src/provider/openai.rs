@@ -218,6 +218,7 @@ fn generation(body: &Object, model: Option<String>) -> Order {
         has_tools: ["tools", "functions", "response_format", "text"]
             .iter()
             .any(|key| body.has(key)),
+        keeps_cache: body.object("prompt_cache_options").name("ttl").as_deref() == Some("12h"),
         is_stream: body.is_true("stream"),
         ..Order::of(Kind::Generation, model)
     }

@@ -164,12 +164,15 @@ impl PriceList {
             self.calculate(&listing, offer, &usage, at)
         };
         let plain = price(&[])?;
-        let dearer: [&[UsageKey]; 5] = [
+        let dearer: [&[UsageKey]; 8] = [
             &[UsageKey::CACHE_WRITE_TOKENS],
             &[UsageKey::CACHE_WRITE_TOKENS, UsageKey::CACHE_WRITE_1H_TOKENS],
             &[UsageKey::INPUT_AUDIO_TOKENS],
             &[UsageKey::OUTPUT_AUDIO_TOKENS],
+            &[UsageKey::INPUT_IMAGE_TOKENS],
             &[UsageKey::OUTPUT_IMAGE_TOKENS],
+            &[UsageKey::INPUT_VIDEO_TOKENS],
+            &[UsageKey::OUTPUT_VIDEO_TOKENS],
         ];
         let mut ceiling = Ceiling {
             per_call: nanodollars(plain.total_price - plain.input_price - plain.output_price),
@@ -277,7 +280,10 @@ fn usage_of(used: &Used) -> Usage {
         (UsageKey::CACHE_AUDIO_READ_TOKENS, used.cached_audio),
         (UsageKey::OUTPUT_TOKENS, used.tokens.output),
         (UsageKey::OUTPUT_AUDIO_TOKENS, used.audio_out),
+        (UsageKey::INPUT_IMAGE_TOKENS, used.image_in),
         (UsageKey::OUTPUT_IMAGE_TOKENS, used.image_out),
+        (UsageKey::INPUT_VIDEO_TOKENS, used.video_in),
+        (UsageKey::OUTPUT_VIDEO_TOKENS, used.video_out),
         (UsageKey::WEB_SEARCHES, used.web_searches),
         (UsageKey::STORAGE_SEARCHES, used.file_searches),
     ];

@@ -18,6 +18,11 @@ use crate::quota::Transcript;
 
 /// A large body to an unknown endpoint is audio, an image or a document, which take more than this.
 const MEDIA_BYTES_PER_TOKEN: u64 = 64;
+/// Vertex and Bedrock's Invoke take the tier from a header.
+const TIER_HEADERS: [&str; 2] =
+    ["x-vertex-ai-llm-shared-request-type", "x-amzn-bedrock-service-tier"];
+/// A batch with more is held at the price of an unknown model too.
+const MOST_MODELS: usize = 64;
 
 /// What kind of bill a request leads to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -53,6 +58,8 @@ pub(crate) struct Order {
     pub(super) least_context: u64,
     /// The provider adds instructions of its own for them.
     pub(crate) has_tools: bool,
+    /// It asks for OpenAI's 12-hour cache, whose writes cost double.
+    pub(super) keeps_cache: bool,
     pub(super) is_stream: bool,
     /// It is a stream that states its usage only if asked to, and it does not ask.
     pub(super) hides_usage: bool,
@@ -80,16 +87,27 @@ impl Order {
             None => {
                 Self { kind: Kind::Batch, output_limit: limit, limit_routes: Vec::new(), ..item }
             }
-            Some(batch) => Self {
-                model: batch.model.clone().filter(|_| batch.model == item.model),
-                output_limit: batch.output_limit.zip(limit).map(|(a, b)| a.max(b)),
-                more_choices: batch
-                    .more_choices
-                    .saturating_add(item.more_choices)
-                    .saturating_add(1),
-                has_tools: batch.has_tools || item.has_tools,
-                ..batch
-            },
+            Some(mut batch) => {
+                for model in item.model.iter().chain(&item.fallbacks) {
+                    let is_known =
+                        batch.model.as_ref() == Some(model) || batch.fallbacks.contains(model);
+                    if !is_known && batch.fallbacks.len() < MOST_MODELS {
+                        batch.fallbacks.push(model.clone());
+                    }
+                }
+                let is_crowded = batch.fallbacks.len() >= MOST_MODELS;
+                Self {
+                    model: batch.model.clone().filter(|_| item.model.is_some() && !is_crowded),
+                    keeps_cache: batch.keeps_cache || item.keeps_cache,
+                    output_limit: batch.output_limit.zip(limit).map(|(a, b)| a.max(b)),
+                    more_choices: batch
+                        .more_choices
+                        .saturating_add(item.more_choices)
+                        .saturating_add(1),
+                    has_tools: batch.has_tools || item.has_tools,
+                    ..batch
+                }
+            }
         })
     }
 
@@ -171,6 +189,10 @@ impl Request {
             |beta: &HeaderValue| beta.to_str().is_ok_and(|beta| beta.contains("context-1m"));
         if head.headers.get_all("anthropic-beta").iter().any(is_long) {
             order.least_context = 1_000_000;
+        }
+        let is_priority = |tier: &HeaderValue| tier.as_bytes().eq_ignore_ascii_case(b"priority");
+        if TIER_HEADERS.iter().any(|&name| head.headers.get(name).is_some_and(is_priority)) {
+            order.tier = Some("priority".into());
         }
         let bytes_per_token = if order.kind == Kind::Unknown { MEDIA_BYTES_PER_TOKEN } else { 1 };
         let most_input = plain.len() as u64 / bytes_per_token;

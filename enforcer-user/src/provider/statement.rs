@@ -12,7 +12,10 @@ pub(super) struct Used {
     pub(super) audio_in: u64,
     pub(super) cached_audio: u64,
     pub(super) audio_out: u64,
+    pub(super) image_in: u64,
     pub(super) image_out: u64,
+    pub(super) video_in: u64,
+    pub(super) video_out: u64,
     pub(super) web_searches: u64,
     pub(super) file_searches: u64,
 }

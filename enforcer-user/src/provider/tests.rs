@@ -337,6 +337,36 @@ fn a_hold_is_for_the_dearest_fallback_model() {
 }
 
 #[test]
+fn a_hold_covers_a_tier_in_a_header_a_long_cache_and_each_model_of_a_batch() {
+    let body = json!({"model": "gpt-4o"});
+    let mut head = head(CHAT);
+    head.headers.insert("x-amzn-bedrock-service-tier", "priority".parse().unwrap());
+    let urgent = Request::read(Api::OpenAi, &head, &body.to_string().into()).unwrap();
+    let usual = bound(CHAT, body);
+    assert!(quote(&urgent).bound(1, 1, OnShortBudget::Refuse).output_rate > usual.output_rate);
+    let kept = |ttl| bound(CHAT, json!({"model": "gpt-4o", "prompt_cache_options": {"ttl": ttl}}));
+    assert_eq!(kept("12h").input_usd - 2, 2 * (kept("30m").input_usd - 2));
+
+    let batch = |models: &[&str]| {
+        let item = |model| json!({"params": {"model": model, "max_tokens": 1}});
+        let requests = Vec::from_iter(models.iter().map(item));
+        bound("/v1/messages/batches", json!({"requests": requests})).output_rate
+    };
+    assert_eq!(batch(&["claude-haiku-4-5", "o1-pro"]), batch(&["o1-pro"]));
+}
+
+#[test]
+fn video_has_its_own_price() {
+    let usd = |modality| {
+        let details = [json!({"modality": modality, "tokenCount": 1000})];
+        let reply =
+            json!({"usageMetadata": {"promptTokenCount": 1000, "promptTokenDetails": details}});
+        billed("/v1beta/models/gemini-embedding-2:embedContent", "", WHOLE, &reply.to_string()).usd
+    };
+    assert_eq!([usd("TEXT"), usd("VIDEO")], [200_000, 12_000_000]);
+}
+
+#[test]
 fn more_cached_tokens_than_input_are_counted_as_stated_and_priced_on_top() {
     let usage = json!({"prompt_tokens": 7, "prompt_tokens_details": {"cached_tokens": 161}, "cost_in_usd_ticks": 0});
     let bill = billed(CHAT, "gpt-4o", WHOLE, &json!({"usage": usage}).to_string());

@@ -61,7 +61,10 @@ fn used_in(usage: &Value) -> Used {
         audio_in: of("input_tokens_by_modality", "audio"),
         cached_audio: of("cached_tokens_by_modality", "audio"),
         audio_out: of("output_tokens_by_modality", "audio"),
+        image_in: of("input_tokens_by_modality", "image"),
         image_out: of("output_tokens_by_modality", "image"),
+        video_in: of("input_tokens_by_modality", "video"),
+        video_out: of("output_tokens_by_modality", "video"),
         ..Used::default()
     }
 }
