@@ -17,6 +17,7 @@ mod labels;
 mod limit;
 mod name;
 mod namespace;
+mod owners;
 mod parking;
 mod price;
 mod profile;
@@ -29,6 +30,7 @@ mod retention;
 mod runaway;
 mod schedule;
 mod sharing;
+mod size;
 mod store;
 #[cfg(test)]
 mod tests;

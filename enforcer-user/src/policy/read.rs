@@ -1,14 +1,12 @@
 //! The policy file as a whole.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::Read as _;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context as _, ensure};
-use enforcer_common::layout::{MAX_CGROUPS, MAX_LIMITS, MAX_LISTINGS, MAX_RULES, MAX_WINDOWS};
-use enforcer_common::limit::Shape;
 use jiff::fmt::temporal::DateTimeParser;
 use jiff::tz::TimeZone;
 
@@ -16,18 +14,16 @@ use super::agent::Settings;
 use super::amount::{Portion, read_portion};
 use super::ceiling::Ceiling;
 use super::field::{Field, Read};
-use super::hosts::{HostPattern, NameTable};
+use super::hosts::NameTable;
 use super::price::{PriceTable, Prices, list_price};
 use super::provider::{read_proxy, read_range};
 use super::tree::{self, Node};
 use super::{
-    AlertRule, Algorithm, CgroupPath, Kind, Limits, Name, Policy, PolicyError, Provider, Retention,
-    Runtime, Schedules, Scope, StoreRule, Users, builtin, nearest,
+    AlertRule, Algorithm, CgroupPath, Limits, Name, Policy, PolicyError, Retention, Runtime,
+    Schedules, StoreRule, Users, builtin, nearest,
 };
 
 const MAX_FILE: u64 = 16 << 20;
-/// Leaves room in the maps for agents that `run` adds, and for those that a reload removes.
-const MAX_AGENTS: usize = 12_000;
 const HTTPS: u16 = 443;
 const UNKNOWN_WAIT: Duration = Duration::from_secs(10);
 
@@ -206,128 +202,6 @@ impl Policy {
             .map(|(name, group)| Ok((name, self.read_group(&group)?)))
             .collect()
     }
-
-    fn read_providers(&mut self, field: &Field) -> Read<()> {
-        let built_in: Vec<_> = self.providers.keys().cloned().collect();
-        let mut owners = Owners::default();
-        for (name, entry) in field.named()? {
-            let provider = self.providers.entry(name.clone()).or_default();
-            provider.adjust(&name, &entry, &self.schedules)?;
-            if provider.hosts.is_empty() && provider.addresses.is_empty() {
-                let hint = nearest(name.as_str(), &built_in);
-                return Err(entry
-                    .error(format!("is not built in, so it needs `hosts` or `addresses`{hint}")));
-            }
-            let claims = claims_of(provider, HostPattern::is_written);
-            owners.give(claims, &Scope::new(Kind::Provider, &name), &entry)?;
-        }
-        Ok(())
-    }
-
-    /// Calls to a tool leave an agent's own limits alone, so it may not take a provider's name.
-    fn read_tools(&mut self, field: &Field) -> Read<()> {
-        let mut owners = Owners::default();
-        for (scope, provider) in self.destinations() {
-            owners.0.extend(claims_of(provider, |_| true).into_iter().map(|c| (c, scope.clone())));
-        }
-        for (name, entry) in field.named()? {
-            let tool = Provider::read_tool(&entry, &self.schedules)?;
-            if name.as_str().contains('/') {
-                return Err(entry.error("a tool's name cannot have a `/`"));
-            }
-            owners.give(claims_of(&tool, |_| true), &Scope::new(Kind::Tool, &name), &entry)?;
-            self.tools.insert(name, tool);
-        }
-        Ok(())
-    }
-
-    fn read_agents(&mut self, field: &Field) -> Read<()> {
-        let mut owners = Owners::default();
-        for (scope, provider) in self.destinations() {
-            owners.0.extend(
-                provider.cgroups.iter().map(|path| (format!("cgroup {path}"), scope.clone())),
-            );
-        }
-        let entries = field.named()?;
-        for (name, entry) in entries.clone() {
-            let settings = Settings::read(&entry, Some(self))?;
-            owners.give(settings.claims(), &Scope::agent(&name), &entry)?;
-            let agent = self.settle(&name, &settings).map_err(|fault| entry.error(fault))?;
-            self.users.note_agent(&name, &agent);
-            agent.minimum.check_below(&agent.limits).map_err(|fault| entry.error(fault))?;
-            self.agents.insert(name.clone(), agent);
-            self.written.insert(name, settings);
-        }
-        // Nothing in a sidecar's cgroup is limited, so it must free nobody else by mistake.
-        let agents =
-            self.agents.iter().flat_map(|(name, a)| a.cgroups.iter().map(move |p| (p, Some(name))));
-        let places: BTreeMap<_, _> =
-            self.roots.iter().map(|root| (root, None)).chain(agents).collect();
-        for (name, entry) in &entries {
-            for sidecar in &self.agents[name].sidecars {
-                let from_it = places.range::<&CgroupPath, _>(sidecar..).map(|(&path, _)| path);
-                let mut alike =
-                    from_it.take_while(|path| path.as_str().starts_with(sidecar.as_str()));
-                let host =
-                    sidecar.ancestors().find_map(|above| places.get(&above).copied()).flatten();
-                if let Some(path) = alike.find(|path| sidecar.holds(path.as_str())) {
-                    return Err(entry.error(format!(
-                        "its sidecar {sidecar} would take in {path}; name the proxy's own cgroup"
-                    )));
-                } else if let Some(other) = host.filter(|&other| other != name) {
-                    return Err(
-                        entry.error(format!("its sidecar {sidecar} lies within agent {other}"))
-                    );
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn check_size(&self) -> Read<()> {
-        let (mut windows, mut others) = (0, 0);
-        for (_, limits) in self.limits_of(self.agents.iter()) {
-            let mut shapes = BTreeSet::new();
-            for (_, limits) in limits.in_each_case() {
-                shapes.extend(limits.iter().map(|(key, quota)| (key, quota.shape(key))));
-            }
-            let its_windows = shapes.iter().filter(|(_, shape)| *shape == Shape::Window).count();
-            windows += its_windows;
-            others += shapes.len() - its_windows;
-        }
-        let listings = self.destinations().map(|(_, p)| p.addresses.len() * p.ports.len().max(1));
-        let cgroups = self
-            .agents
-            .values()
-            .map(|agent| agent.cgroups.len() + agent.sidecars.len())
-            .sum::<usize>();
-        let allowed =
-            self.agents.values().filter_map(|agent| Some(agent.allowlist.as_ref()?.len()));
-        // Half of some maps is left for resolved addresses, and for runs and reloads.
-        let sizes = [
-            (listings.sum(), MAX_LISTINGS / 2, "addresses, counting each once a port"),
-            (
-                self.direct.len() * (self.steered_ports().len() + 1),
-                MAX_LISTINGS / 2,
-                "`direct` ranges, counting each once a port",
-            ),
-            (cgroups + self.roots.len(), MAX_CGROUPS / 2, "cgroups"),
-            (allowed.sum(), MAX_RULES / 4, "`allow` entries, counting each once an agent"),
-            (
-                self.limits_of(self.agents.iter()).count(),
-                MAX_AGENTS,
-                "agents, teams and providers, counting each agent again for each tool",
-            ),
-            (windows, MAX_WINDOWS - 1, "sliding and fixed windows"),
-            (others, MAX_LIMITS - MAX_WINDOWS, "limits"),
-        ];
-        match sizes.into_iter().find(|(count, most, _)| count > most) {
-            Some((count, most, what)) => Err(PolicyError::whole(format!(
-                "the policy has {count} {what}, and one host takes at most {most}"
-            ))),
-            None => Ok(()),
-        }
-    }
 }
 
 fn not_yaml(text: &str, error: &serde_yaml::Error) -> PolicyError {
@@ -354,38 +228,6 @@ pub(super) fn read_group(field: &Field, read: impl Fn(&Field) -> Read<Limits>) -
         }
     }
     Ok(limits)
-}
-
-/// Who has each thing that can have only one owner.
-#[derive(Default)]
-struct Owners(HashMap<String, Scope>);
-
-impl Owners {
-    fn give(
-        &mut self,
-        claims: impl IntoIterator<Item = String>,
-        to: &Scope,
-        at: &Field,
-    ) -> Read<()> {
-        for claim in claims {
-            if let Some(other) = self.0.insert(claim.clone(), to.clone()).filter(|o| o != to) {
-                return Err(at.error(format!("{claim} already belongs to {other}")));
-            }
-        }
-        Ok(())
-    }
-}
-
-/// What no second provider or tool may have too.
-fn claims_of(provider: &Provider, counts: fn(&HostPattern) -> bool) -> Vec<String> {
-    let hosts = provider.hosts.iter().filter(|host| counts(host));
-    let mut claims: Vec<_> = hosts.map(|host| host.as_str().to_owned()).collect();
-    claims.extend(provider.functions.iter().map(|name| format!("the function {name}")));
-    for range in &provider.addresses {
-        claims.extend(provider.ports.iter().map(|port| format!("{range} port {port}")));
-        claims.extend(provider.ports.is_empty().then(|| range.to_string()));
-    }
-    claims
 }
 
 fn read_timezone(text: &str) -> Result<TimeZone, String> {
