@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::time::Duration;
 
-use jiff::SignedDuration;
+use jiff::{SignedDuration, Timestamp};
 
 /// The first few items, and how many more there are.
 pub(crate) fn list(items: impl IntoIterator<Item = impl Display>) -> String {
@@ -27,6 +27,10 @@ pub(crate) fn span(span: Duration) -> String {
     format!("{:#}", SignedDuration::from_secs(seconds))
 }
 
+pub(crate) fn span_between(from: Timestamp, to: Timestamp) -> String {
+    span(to.duration_since(from).try_into().unwrap_or_default())
+}
+
 /// Such as `12.3 kB`.
 pub(crate) fn size(bytes: u64) -> String {
     bytesize::ByteSize(bytes).display().si().to_string()
@@ -46,7 +50,7 @@ pub(crate) fn mark(is_estimated: bool) -> &'static str {
     if is_estimated { "~" } else { "" }
 }
 
-pub(crate) fn suspension(until: jiff::Timestamp) -> String {
+pub(crate) fn suspension(until: Timestamp) -> String {
     format!("suspended until {until}, or `enforcer suspend --end`: everything is admitted")
 }
 

@@ -10,7 +10,7 @@ use crate::control::{self, Request, Unreachable};
 use crate::folders::Folders;
 use crate::kernel::host;
 use crate::policy::Name;
-use crate::text::{dollars, list, size, span};
+use crate::text::{dollars, list, size, span_between};
 
 /// Show every limit on an agent, where it came from, what is left, and which one blocks until when
 #[derive(clap::Args)]
@@ -84,11 +84,12 @@ fn row(term: &Term, now: Timestamp) -> [String; 7] {
         Some("bytes") => size(amount as u64),
         _ => amount.to_string(),
     };
-    let within = |at: Timestamp| span(at.duration_since(now).try_into().unwrap_or_default());
     let state = match (term.blocks, term.lifts_at, term.renews_at) {
-        (true, Some(at), _) => format!("BLOCKS for {}", within(at)),
+        (true, Some(at), _) => format!("BLOCKS for {}", span_between(now, at)),
         (true, None, _) => "BLOCKS".into(),
-        (false, _, at) => at.map(|at| format!("renews in {}", within(at))).unwrap_or_default(),
+        (false, _, at) => {
+            at.map(|at| format!("renews in {}", span_between(now, at))).unwrap_or_default()
+        }
     };
     let granted = (term.granted != 0.0).then(|| format!(", and {} granted", show(term.granted)));
     [

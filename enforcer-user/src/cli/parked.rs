@@ -9,7 +9,7 @@ use crate::folders::Folders;
 use crate::kernel::host;
 use crate::parked::{Filter, Item, Lot};
 use crate::policy::{Name, read_duration};
-use crate::text::{size, span};
+use crate::text::{size, span_between};
 
 /// Told apart from a failure, for a loop in a script.
 const NOTHING_TO_CLAIM: u8 = 3;
@@ -117,8 +117,6 @@ fn table(items: &[Item], now: Timestamp) -> String {
     if items.is_empty() {
         return "Nothing is parked.".into();
     }
-    let between =
-        |from, to: Timestamp| span(to.duration_since(from).try_into().unwrap_or_default());
     let header = ["ID", "AGENT", "TASK", "AGE", "SIZE", "STATE", "REFUSED BY"];
     let rows = items.iter().map(|item| {
         let reason =
@@ -127,12 +125,12 @@ fn table(items: &[Item], now: Timestamp) -> String {
             item.id.to_string(),
             item.agent.to_string(),
             item.task_id.iter().map(Name::to_string).collect(),
-            between(item.parked_at, now),
+            span_between(item.parked_at, now),
             size(item.size),
             match item.ready_at {
                 _ if item.claimed_until.is_some() => "claimed".into(),
                 Some(at) if at <= now => "ready".into(),
-                Some(at) => format!("ready in {}", between(now, at)),
+                Some(at) => format!("ready in {}", span_between(now, at)),
                 None => "stopped".into(),
             },
             reason.unwrap_or_default().into(),

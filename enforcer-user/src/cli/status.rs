@@ -80,9 +80,11 @@ pub(super) fn run(folders: &Folders, args: &Args) -> Result<ExitCode> {
 
 fn without_daemon(folders: &Folders, why: &anyhow::Error) -> Result<Status> {
     let pins = Pins::at(&folders.pin_dir);
-    let hooked_cgroups = if pins.exist()? { pins.hooked_cgroups()? } else { 0 };
-    let records = pins.exist()?.then(|| Records::open(&pins)).transpose()?;
-    let suspended_until = records.map(|it| it.suspension(host::now())).transpose()?.flatten();
+    let (hooked_cgroups, suspended_until) = if pins.exist()? {
+        (pins.hooked_cgroups()?, Records::open(&pins)?.suspension(host::now())?)
+    } else {
+        (0, None)
+    };
     let consequence = match hooked_cgroups {
         0 => "nothing is enforced".into(),
         _ if let Some(until) = suspended_until => format!("enforcement is {}", suspension(until)),

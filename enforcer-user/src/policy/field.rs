@@ -34,6 +34,10 @@ impl<'a> Field<'a> {
         }
     }
 
+    pub(super) fn duplicate_key(&self) -> PolicyError {
+        self.error("duplicate key; it is already set above")
+    }
+
     pub(super) fn unknown_key(&self, valid: &[impl AsRef<str>]) -> PolicyError {
         let hint = if self.key.bytes().all(|byte| byte.is_ascii_digit()) {
             "; inside braces a comma ends a value, so write 1000 or 1_000".into()
@@ -75,7 +79,7 @@ impl<'a> Field<'a> {
         for (index, (key, node)) in entries.iter().enumerate() {
             let field = self.child(index, key, node);
             if !seen.insert(key.as_str()) {
-                return Err(field.error("duplicate key; it is already set above"));
+                return Err(field.duplicate_key());
             } else if key == MERGE {
                 for source in field.items()? {
                     merged.extend(source.entries()?);
@@ -93,7 +97,7 @@ impl<'a> Field<'a> {
         let mut all = BTreeMap::new();
         for entry in self.entries()? {
             if all.insert(entry.parse_key(Name::new)?, entry.clone()).is_some() {
-                return Err(entry.error("duplicate key; it is already set above"));
+                return Err(entry.duplicate_key());
             }
         }
         Ok(all)

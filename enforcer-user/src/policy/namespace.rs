@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::agent::Settings;
 use super::ceiling::Ceiling;
 use super::field::{Field, Read};
-use super::{Agents, Algorithm, Kind, Limits, Name, Policy, Scope};
+use super::{Agents, Kind, Limits, Name, Policy, Scope};
 
 /// The entry for each namespace that has none of its own.
 const ANY: &str = "*";
@@ -27,10 +27,7 @@ impl Policy {
         let mut namespace = Namespace::default();
         for entry in field.entries()? {
             match entry.key {
-                "limits" => {
-                    namespace.limits =
-                        Limits::read(&entry, Algorithm::TokenBucket, Some(&self.schedules))?
-                }
+                "limits" => namespace.limits = self.read_shared_limits(&entry)?,
                 "defaults" => namespace.defaults = Settings::read_shared(&entry, self)?,
                 "ceiling" => namespace.ceiling = Ceiling::read(&entry, self)?,
                 key if Limits::is_key(key) => return Err(entry.error("belongs under `limits`")),

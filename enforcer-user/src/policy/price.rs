@@ -114,7 +114,7 @@ impl Prices {
             }
             if self.written.0.insert(entry.key.trim().to_lowercase(), read_rates(&entry)?).is_some()
             {
-                return Err(entry.error("duplicate key; it is already set above"));
+                return Err(entry.duplicate_key());
             }
         }
         Ok(())

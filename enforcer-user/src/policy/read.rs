@@ -191,8 +191,13 @@ impl Policy {
         providers.chain(&self.proxy_ports).chain(&[HTTPS]).copied().collect()
     }
 
+    /// The `limits` of the org, a team, a namespace or a user.
+    pub(super) fn read_shared_limits(&self, field: &Field) -> Read<Limits> {
+        Limits::read(field, Algorithm::TokenBucket, Some(&self.schedules))
+    }
+
     fn read_group(&self, field: &Field) -> Read<Limits> {
-        read_group(field, |it| Limits::read(it, Algorithm::TokenBucket, Some(&self.schedules)))
+        read_group(field, |limits| self.read_shared_limits(limits))
     }
 
     fn read_groups(&self, field: &Field) -> Read<BTreeMap<Name, Limits>> {
@@ -213,8 +218,7 @@ fn not_yaml(text: &str, error: &serde_yaml::Error) -> PolicyError {
         _ if text.contains('\u{a0}') => "; it holds a non-breaking space, which YAML takes as text",
         _ => "",
     };
-    let error = error.to_string().replace(char::is_control, "\u{fffd}");
-    PolicyError::whole(format!("not valid YAML: {error}{hint}"))
+    PolicyError::whole(format!("not valid YAML: {}{hint}", crate::text::tame(&error.to_string())))
 }
 
 /// A scope that has nothing but `limits`.

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::field::{Field, Read};
 use super::name::among;
-use super::{Agent, Algorithm, Kind, Limits, Name, Policy, Scope};
+use super::{Agent, Kind, Limits, Name, Policy, Scope};
 
 /// The entry for each user who has none of their own.
 const ANY: &str = "*";
@@ -29,10 +29,7 @@ impl Users {
             let user = users.0.entry(name.clone()).or_default();
             for entry in entry.entries()? {
                 match entry.key {
-                    "limits" => {
-                        user.limits =
-                            Limits::read(&entry, Algorithm::TokenBucket, Some(&policy.schedules))?;
-                    }
+                    "limits" => user.limits = policy.read_shared_limits(&entry)?,
                     "teams" if name.as_str() == ANY => {
                         return Err(entry.error("only a user who is listed by name can be shared"));
                     }

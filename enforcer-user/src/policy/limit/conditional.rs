@@ -42,7 +42,7 @@ impl Limits {
                     entry.error("can only tighten rates of up to an hour, and `concurrency`")
                 );
             } else if self.conditional.insert(condition, limits).is_some() {
-                return Err(entry.error("duplicate key; it is already set above"));
+                return Err(entry.duplicate_key());
             }
         }
         Ok(())
