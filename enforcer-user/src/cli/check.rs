@@ -5,7 +5,9 @@ use anyhow::{Context as _, Result};
 use enforcer_common::Meter;
 
 use super::print;
-use crate::policy::{self, Kind, Name, Policy, Portion, Priority, show_amount};
+use crate::policy::{
+    self, Agent, Kind, Limits, Name, Policy, Portion, Priority, Scope, show_amount,
+};
 use crate::text::list;
 
 /// Validate a policy, and show the limits that it comes to
@@ -24,54 +26,9 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
     let policy = Policy::parse(&text).with_context(|| args.file.display().to_string())?;
     print("The policy is valid.")?;
     for (scope, limits) in policy.limits_of(policy.agents.iter()) {
-        let agent = policy.agents.get(&scope.name).filter(|_| scope.kind == Kind::Agent);
-        let notes = match agent {
-            Some(_) if scope.name == Name::unclassified() && !policy.has_strangers() => continue,
-            Some(_) if scope.name == Name::unclassified() && policy.roots.is_empty() => {
-                " (containers that are not known yet)".into()
-            }
-            Some(_) if scope.name == Name::unclassified() => {
-                format!(" (the rest of {})", list(&policy.roots))
-            }
-            Some(agent) => {
-                let egress = agent.allowlist.iter().map(|_| ", allowlist".to_owned());
-                let team = agent.team.iter().map(|team| format!(", team {team}"));
-                let user = agent.user.iter().map(|user| format!(", user {user}"));
-                let priority =
-                    (agent.priority != Priority::Normal).then(|| format!(", {}", agent.priority));
-                let essential = agent.is_essential.then(|| ", essential".to_owned());
-                let cgroups = agent.cgroups.iter().map(|path| path.as_str());
-                let place = if agent.is_placed() {
-                    list(cgroups.chain(agent.interfaces.iter().map(String::as_str)))
-                } else if policy.discovery.is_empty() {
-                    "only under `run`".into()
-                } else {
-                    "by label, or under `run`".into()
-                };
-                format!(
-                    " ({place}{})",
-                    team.chain(user)
-                        .chain(priority)
-                        .chain(egress)
-                        .chain(essential)
-                        .collect::<String>()
-                )
-            }
-            None if scope.kind == Kind::Purse => continue,
-            None if scope.kind == Kind::Tool => {
-                format!(" (for each agent: {})", policy.tools[&scope.name].limits_per_agent)
-            }
-            None if limits.is_empty() => continue,
-            None if scope.kind == Kind::Provider => {
-                let headroom = policy.providers[&scope.name].accounts.headroom;
-                headroom
-                    .filter(|&it| it != Portion::ALL)
-                    .map(|it| format!(" (with headroom {it})"))
-                    .unwrap_or_default()
-            }
-            None => String::new(),
-        };
-        print(format_args!("  {scope}{notes}: {limits}"))?;
+        if let Some(heading) = heading(&policy, &scope, limits) {
+            print(format_args!("  {heading}: {limits}"))?;
+        }
     }
     if let Some(limits) = policy.limits_of_any_namespace() {
         print(format_args!("  each other namespace: {limits}"))?;
@@ -106,4 +63,47 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
         print(format_args!("warning: {warning}"))?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// `None` for a scope that is not worth a line.
+fn heading(policy: &Policy, scope: &Scope, limits: &Limits) -> Option<String> {
+    let note = match scope.kind {
+        Kind::Agent if scope.name == Name::unclassified() => match &policy.roots[..] {
+            _ if !policy.has_strangers() => return None,
+            [] => Some("containers that are not known yet".into()),
+            roots => Some(format!("the rest of {}", list(roots))),
+        },
+        Kind::Agent => Some(describe(policy, &policy.agents[&scope.name])),
+        Kind::Purse => return None,
+        Kind::Tool => {
+            Some(format!("for each agent: {}", policy.tools[&scope.name].limits_per_agent))
+        }
+        _ if limits.is_empty() => return None,
+        Kind::Provider => {
+            let headroom = policy.providers[&scope.name].accounts.headroom;
+            headroom.filter(|&it| it != Portion::ALL).map(|it| format!("with headroom {it}"))
+        }
+        _ => None,
+    };
+    Some(note.map_or_else(|| scope.to_string(), |note| format!("{scope} ({note})")))
+}
+
+fn describe(policy: &Policy, agent: &Agent) -> String {
+    let place = if agent.is_placed() {
+        let cgroups = agent.cgroups.iter().map(|path| path.as_str());
+        list(cgroups.chain(agent.interfaces.iter().map(String::as_str)))
+    } else if policy.discovery.is_empty() {
+        "only under `run`".into()
+    } else {
+        "by label, or under `run`".into()
+    };
+    let notes = [
+        Some(place),
+        agent.team.as_ref().map(|team| format!("team {team}")),
+        agent.user.as_ref().map(|user| format!("user {user}")),
+        (agent.priority != Priority::Normal).then(|| agent.priority.to_string()),
+        agent.allowlist.as_ref().map(|_| "allowlist".into()),
+        agent.is_essential.then(|| "essential".into()),
+    ];
+    Vec::from_iter(notes.into_iter().flatten()).join(", ")
 }

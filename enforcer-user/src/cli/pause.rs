@@ -48,10 +48,16 @@ impl Whom {
     }
 }
 
-pub(super) fn run(folders: &Folders, args: Args, paused: bool, isolate: bool) -> Result<ExitCode> {
+pub(super) fn run(folders: &Folders, args: Args, isolate: bool) -> Result<ExitCode> {
+    give(folders, args, |target| Deed::Pause { target, isolate })
+}
+
+pub(super) fn resume(folders: &Folders, args: Args) -> Result<ExitCode> {
+    give(folders, args, |target| Deed::Resume { target })
+}
+
+fn give(folders: &Folders, args: Args, deed: impl FnOnce(Target) -> Deed) -> Result<ExitCode> {
     let (target, signature) = (args.whom.target(), args.signing.sign()?);
-    let deed =
-        |target| if paused { Deed::Pause { target, isolate } } else { Deed::Resume { target } };
     let outcome = match &target {
         Target::Agent(name) if orders::find_agent(folders, name)? => {
             run_here(folders, name, deed(target.clone()), signature)
