@@ -13,7 +13,7 @@ use crate::daemon;
 use crate::fleet::{Client, Peer, View};
 use crate::folders::Folders;
 use crate::kernel::host;
-use crate::ledger::Detail;
+use crate::ledger::{Detail, Ledger};
 use crate::policy::{Name, nearest};
 use crate::telemetry::Pulse;
 use crate::text::list;
@@ -102,6 +102,15 @@ impl Fleet {
             }
         })
     }
+}
+
+/// Needs neither the maps nor the store's password.
+pub(super) fn has_store(folders: &Folders) -> Result<bool> {
+    if !Ledger::exists(&folders.state_dir) {
+        return Ok(false);
+    }
+    let policy = daemon::policy_in_force(&Ledger::open(&folders.state_dir)?)?;
+    Ok(policy.is_some_and(|(policy, _)| policy.store.is_some()))
 }
 
 pub(super) fn find_among(stats: &Stats, agent: &Name) -> Result<()> {

@@ -106,12 +106,13 @@ pub(super) fn revoke(folders: &Folders, args: RevokeArgs) -> Result<ExitCode> {
 
 /// The daemon checks a grant, but knows only the agents and namespaces on its own host.
 fn check_elsewhere(folders: &Folders, scope: &Scope, Amounts(amounts): &Amounts) -> Result<()> {
-    let fleet =
-        Fleet::find(folders)?.filter(|_| matches!(scope.kind, Kind::Agent | Kind::Namespace));
-    let Some(fleet) = fleet else { return Ok(()) };
-    if Books::with(folders, |books| Ok(books.has_account(scope)))? {
+    host::require_root()?;
+    if !matches!(scope.kind, Kind::Agent | Kind::Namespace)
+        || Books::with(folders, |books| Ok(books.has_account(scope)))?
+    {
         return Ok(());
     }
+    let Some(fleet) = Fleet::find(folders)? else { return Ok(()) };
     let stats = fleet.stats()?;
     if scope.kind == Kind::Agent {
         fleet::find_among(&stats, &scope.name)?;

@@ -102,7 +102,7 @@ pub(super) fn find_agent(folders: &Folders, agent: &Name) -> Result<bool> {
 
 /// An order that has not left this host must not pass for one that holds everywhere.
 pub(super) fn warn_if_alone(folders: &Folders) {
-    if !matches!(Fleet::find(folders), Ok(Some(_))) {
+    if !fleet::has_store(folders).unwrap_or(false) {
         return;
     }
     let until = match control::ask::<Status>(&folders.run_dir, &Request::Status) {
