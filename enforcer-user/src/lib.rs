@@ -5,6 +5,8 @@
 //!
 //! | Module | Job |
 //! |---|---|
+//! | `text` | small pieces of messages |
+//! | `folders` | the folders of one installation, and their locks |
 //! | `policy` | YAML, labels and flags to one validated policy |
 //! | `quota` | holds, the queue, shares, leases, orders, tasks, breakers, calendar windows and usage, with no I/O |
 //! | `provider` | wire formats and prices, with no I/O |
@@ -19,7 +21,9 @@
 //! | `proxy` | metered connections: TLS, HTTP, WebSocket and pass-through |
 //! | `cluster` | what the daemon asks of Kubernetes besides its pods |
 //! | `control` | the Unix socket |
-//! | `daemon`, `cli` | wiring |
+//! | `daemon` | wiring |
+//! | `cli` | one file for each command |
+//! | `fuzzing` | the entry points of the fuzz targets |
 
 mod books;
 mod cli;
@@ -44,3 +48,57 @@ mod telemetry;
 mod text;
 
 pub use cli::main;
+
+/// The repository's own files, for tests that hold them to the code.
+#[cfg(test)]
+mod repository {
+    use std::path::{Path, PathBuf};
+
+    fn root() -> PathBuf {
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("..")
+    }
+
+    pub(crate) fn read(path: &str) -> String {
+        std::fs::read_to_string(root().join(path)).unwrap()
+    }
+
+    /// The path and the text of each file at or below `path`.
+    pub(crate) fn files(path: &str) -> impl Iterator<Item = (String, String)> + use<> {
+        walkdir::WalkDir::new(root().join(path)).into_iter().filter_map(|entry| {
+            let path = entry.unwrap().into_path();
+            let text = std::fs::read_to_string(&path).ok()?;
+            Some((path.strip_prefix(root()).unwrap().display().to_string(), text))
+        })
+    }
+
+    pub(crate) fn pages() -> impl Iterator<Item = (String, String)> {
+        files("README.md").chain(files("docs")).filter(|(path, _)| path.ends_with(".md"))
+    }
+
+    /// What stands between backticks.
+    pub(crate) fn spans(line: &str) -> impl Iterator<Item = &str> {
+        line.split('`').skip(1).step_by(2)
+    }
+
+    /// `None` unless the line is a row of a table.
+    pub(crate) fn first_cell(line: &str) -> Option<&str> {
+        line.strip_prefix("| ")?.split(" |").next()
+    }
+
+    #[test]
+    fn each_module_uses_only_those_above_it() {
+        let rows = include_str!("lib.rs").lines().filter_map(|it| it.strip_prefix("//! "));
+        let order = Vec::from_iter(rows.filter_map(|row| spans(first_cell(row)?).next()));
+        for (path, text) in files("enforcer-user/src") {
+            let module = path.split(['/', '.']).nth(2).unwrap();
+            if matches!(module, "lib" | "main") {
+                continue;
+            }
+            let own = order.iter().position(|&it| it == module).expect(&path);
+            for rest in text.split("crate::").skip(1) {
+                let used = rest.split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap();
+                assert!(order[..=own].contains(&used) || used == "repository", "{path}: {used}");
+            }
+        }
+    }
+}

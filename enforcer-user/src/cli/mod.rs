@@ -15,6 +15,8 @@ mod history;
 mod orders;
 mod parked;
 mod pause;
+#[cfg(test)]
+mod reference;
 mod report;
 mod run;
 mod stats;
@@ -209,34 +211,4 @@ fn say(text: impl std::fmt::Display) {
 
 fn exit_code(succeeded: bool) -> ExitCode {
     if succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_command_line_is_consistent() {
-        Cli::command().debug_assert();
-    }
-
-    #[test]
-    fn the_reference_names_every_command_and_flag() {
-        let reference = include_str!("../../../docs/commands.md");
-        let mut cli = Cli::command();
-        cli.build();
-        for command in cli.get_subcommands().filter(|c| !c.is_hide_set() && c.get_name() != "help")
-        {
-            assert!(
-                reference.contains(&format!("`{}", command.get_name())),
-                "{}",
-                command.get_name()
-            );
-            let flags =
-                command.get_arguments().filter(|a| !a.is_hide_set()).filter_map(|a| a.get_long());
-            for flag in flags.filter(|flag| *flag != "help" && !flag.contains("-per-")) {
-                assert!(reference.contains(&format!("--{flag}")), "--{flag}");
-            }
-        }
-    }
 }

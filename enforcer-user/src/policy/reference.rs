@@ -1,11 +1,12 @@
-//! Holds the shipped JSON Schema, and through it the docs, to the keys that the reader takes.
+//! Holds the shipped JSON Schema, the docs and every example of a policy or a label to the reader.
 
-use std::collections::BTreeSet;
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet};
 
+use serde::Deserialize as _;
 use serde_json::{Value, json};
 
-use super::{LimitKey, Policy};
+use super::{Labelling, Labels, LimitKey, Policy};
+use crate::repository::{files, pages, read, spans};
 
 /// What stands for any name, also that of a schedule.
 const NAME: &str = "x";
@@ -37,10 +38,6 @@ fn each_part(mut visit: impl FnMut(&[&str], &Value)) {
             visit(way, node);
         }
     });
-}
-
-fn read(path: impl AsRef<Path>) -> String {
-    std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)).unwrap()
 }
 
 fn fault_in(way: &[&str], value: Value) -> Option<super::PolicyError> {
@@ -89,7 +86,7 @@ fn the_docs_name_every_key_and_choice() {
         "enforcement",
         "parked",
     ];
-    let docs = pages.map(|page| read(format!("docs/{page}.md"))).concat();
+    let docs = pages.map(|page| read(&format!("docs/{page}.md"))).concat();
     let words = BTreeSet::from_iter(docs.split(|c: char| !c.is_alphanumeric() && c != '-'));
     each_part(|way, node| {
         let keys =
@@ -99,4 +96,97 @@ fn the_docs_name_every_key_and_choice() {
             assert!(words.contains(word) || word == "yes", "{word} of {way:?}");
         }
     });
+}
+
+#[test]
+fn every_policy_in_the_docs_is_valid() {
+    let mut checked = 0;
+    for (path, text) in pages() {
+        for block in text.split("```yaml\n").skip(1) {
+            Policy::parse(block.split("```").next().unwrap()).expect(&path);
+            checked += 1;
+        }
+    }
+    assert!(checked > 10, "{checked}");
+}
+
+#[test]
+fn every_key_with_a_value_in_a_sentence_is_valid_somewhere() {
+    let mut places = Vec::new();
+    each_part(|way, node| {
+        let keys = node["properties"].as_object().into_iter().flat_map(|it| it.keys());
+        places.extend(keys.map(|key| (key.clone(), way.join(" "))));
+    });
+    let is_key = |key: &str| {
+        !key.starts_with("x-") && key.bytes().all(|it| it.is_ascii_lowercase() || it == b'-')
+    };
+    for (path, text) in pages() {
+        for span in text.lines().flat_map(spans) {
+            let Some((key, _)) = span.split_once(": ").filter(|it| is_key(it.0)) else { continue };
+            let value: Value = serde_yaml::from_str(span).expect(span);
+            let mut faults = places
+                .iter()
+                .filter(|it| it.0 == key)
+                .map(|(_, way)| fault_in(&Vec::from_iter(way.split_whitespace()), value.clone()));
+            // A sentence leaves out the keys that are needed beside it.
+            let fits = faults.any(|fault| fault.is_none_or(|it| it.message.contains("needs ")));
+            assert!(fits, "{path}: {span}");
+        }
+    }
+}
+
+#[test]
+fn every_shipped_policy_is_valid() {
+    let within = |path: &str, pointer: &str| {
+        let text = read(path);
+        let mut documents = serde_yaml::Deserializer::from_str(&text);
+        let part = documents.find_map(|it| Value::deserialize(it).ok()?.pointer(pointer).cloned());
+        part.map(|it| it.as_str().map_or_else(|| it.to_string(), String::from)).expect(path)
+    };
+    let debian = read("deploy/debian/policy.yaml");
+    let uncommented = debian.lines().map(|line| match line.strip_prefix('#') {
+        Some(rest) if !rest.starts_with(' ') || rest.starts_with("  ") => rest,
+        _ => line,
+    });
+    for text in [
+        read("deploy/examples/production.yaml"),
+        read("deploy/compose/policy/policy.yaml"),
+        Vec::from_iter(uncommented).join("\n"),
+        debian.clone(),
+        within("deploy/chart/values.yaml", "/policy"),
+        within("deploy/chart/ci/every-option-values.yaml", "/policy"),
+        within("deploy/enforcer.yaml", "/data/policy.yaml"),
+    ] {
+        Policy::parse(&text).expect(&text);
+    }
+}
+
+/// Those that have a value, as in YAML or after a command's `-l`.
+fn labels_in(line: &str) -> BTreeMap<String, String> {
+    let starts = line.match_indices("enforcer/").map(|(at, _)| at);
+    let labels = starts.filter(|&at| !line[..at].ends_with('/')).filter_map(|at| {
+        let rest = line[at..].split('`').next()?;
+        let (key, rest) = rest.split_at(rest.find([' ', ':', '='])?);
+        let value = rest
+            .strip_prefix(": ")
+            .or(rest.strip_prefix('=').and_then(|it| it.split([',', ' ']).next()))?;
+        Some((key.into(), value.into()))
+    });
+    labels.collect()
+}
+
+#[test]
+fn every_label_in_the_docs_is_valid() {
+    let (policy, mut checked) = (Policy::parse(Policy::NONE).unwrap(), 0);
+    for (path, text) in pages().chain(files("deploy")) {
+        for mut labels in text.lines().map(labels_in).filter(|it| !it.is_empty()) {
+            checked += labels.len();
+            labels.entry("enforcer/agent".into()).or_insert(NAME.into());
+            let labelling = Labelling { own: Labels::among(&labels), ..Labelling::default() };
+            let mut faults = policy.rule_on(&labelling).faults;
+            faults.retain(|fault| !fault.contains("`ceiling` allows"));
+            assert!(faults.is_empty(), "{path}: {faults:?}");
+        }
+    }
+    assert!(checked > 25, "{checked}");
 }

@@ -313,22 +313,6 @@ fn what_is_not_enforced_exactly_is_named() {
     }
 }
 
-#[test]
-fn every_policy_in_the_docs_is_valid() {
-    let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-    let pages = std::fs::read_dir(root.join("docs")).unwrap().map(|entry| entry.unwrap().path());
-    let pages = pages.filter(|page| page.extension() == Some("md".as_ref()));
-    let mut checked = 0;
-    for page in pages.chain([root.join("README.md")]) {
-        for block in std::fs::read_to_string(&page).unwrap().split("```yaml\n").skip(1) {
-            let parsed = Policy::parse(block.split("```").next().unwrap());
-            assert!(parsed.is_ok(), "{}: {parsed:?}", page.display());
-            checked += 1;
-        }
-    }
-    assert!(checked > 0);
-}
-
 proptest! {
     #![proptest_config(Config { cases: 500, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 

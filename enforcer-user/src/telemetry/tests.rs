@@ -1,6 +1,7 @@
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use enforcer_common::Nanos;
+use enforcer_common::{Fault, Nanos};
 use jiff::Timestamp;
 use jiff::civil::date;
 use prometheus_client::encoding::text::encode;
@@ -8,9 +9,11 @@ use prometheus_client::encoding::text::encode;
 use super::metrics::Metrics;
 use super::*;
 use crate::books::Budget;
+use crate::fleet::Health;
 use crate::ledger::{Depth, Detail, DetailKey, Figures};
 use crate::policy::{Name, Scope};
 use crate::quota::{Bill, Usage};
+use crate::repository::{files, first_cell, read, spans};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -119,36 +122,51 @@ fn made_up_tasks_fill_a_bounded_number_of_rows_and_no_spend_is_lost() {
     assert_eq!(report.spend.iter().map(|row| row.sums.exact_tokens).sum::<u64>(), 36_000);
 }
 
-#[test]
-fn labels_stay_bounded_however_many_agents_and_models_there_are() {
-    let agent = |number: u32| AgentPulse {
+fn agent(number: u32) -> AgentPulse {
+    AgentPulse {
         name: name(&format!("agent-{number}")),
         team: None,
-        is_metered: false,
+        is_metered: true,
         state: "active".into(),
         blocked_by: None,
         queued: 0,
         lately: Figures::default(),
         today: Figures::default(),
         counters: Usage([1; _]),
+    }
+}
+
+/// The page of a host that has something to say on every subject.
+fn scrape(agents: u32, models: u32) -> String {
+    let pulse = Pulse {
+        agents: (0..agents).map(agent).collect(),
+        budgets: vec![budget(100, 1, 0)],
+        queue: [("normal".into(), 0)].into(),
+        ..Pulse::default()
     };
-    let (pulse, journal) =
-        (Pulse { agents: (0..1500).map(agent).collect(), ..Pulse::default() }, Journal::new(true));
-    for model in 0..500 {
+    let vitals = Vitals {
+        faults: vec![(Fault::LostEvent, 0)],
+        store: Some(Health::default()),
+        webhook_is_up: Some(true),
+        ..Vitals::default()
+    };
+    let journal = Journal::new(true);
+    for model in 0..models {
         let (model, status) = (Some(name(&format!("model-{model}"))), Some(http::StatusCode::OK));
         let call =
             Served { model, provider: name("openai"), operation: "chat", status, took: HOUR };
         journal.note_call(Line::of(&name("a")), &call, &Bill::default());
     }
-    let registry = Metrics::default().gather(
-        &pulse,
-        &Vitals::default(),
-        &Chronicle::default(),
-        &journal,
-        at(0),
-    );
+    let registry =
+        Metrics::default().gather(&pulse, &vitals, &Chronicle::default(), &journal, at(0));
     let mut text = String::new();
     encode(&mut text, &registry).unwrap();
+    text
+}
+
+#[test]
+fn labels_stay_bounded_however_many_agents_and_models_there_are() {
+    let text = scrape(1500, 500);
     let series = |family| text.lines().filter(|line| line.starts_with(family)).count();
     assert_eq!(
         [
@@ -158,4 +176,40 @@ fn labels_stay_bounded_however_many_agents_and_models_there_are() {
         [1001, 101]
     );
     assert!(text.contains("enforcer_requests_held_total{agent=\"_other\",team=\"_other\"} 500"));
+}
+
+#[test]
+fn the_reference_has_exactly_the_metrics_and_names_their_labels() {
+    let (text, page) = (scrape(1, 1), read("docs/metrics.md"));
+    let families = text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split_once(' '));
+    let served = families.map(|(name, kind)| {
+        name.trim_start_matches("enforcer_").to_owned()
+            + if kind == "counter" { "_total" } else { "" }
+    });
+    let documented = page.lines().filter_map(first_cell).flat_map(spans).map(String::from);
+    assert_eq!(BTreeSet::from_iter(documented), served.collect());
+
+    let named = BTreeSet::from_iter(page.lines().flat_map(spans).chain(["le"]));
+    for part in text.split(['{', ',']) {
+        let label = part.split_once("=\"").map(|(label, _)| label);
+        assert!(label.is_none_or(|label| named.contains(label)), "{part}");
+    }
+}
+
+#[test]
+fn the_rules_and_the_dashboard_ask_only_for_what_is_served() {
+    let words = |text: &str| -> BTreeSet<String> {
+        let all = text.split(|c: char| !c.is_alphanumeric() && c != '_');
+        let ours = all.filter(|it| it.starts_with("enforcer_") || it.starts_with("gen_ai_"));
+        ours.map(String::from).collect()
+    };
+    let served = words(&scrape(1, 1));
+    for (path, text) in files("deploy/chart/monitoring") {
+        let asked = words(&text);
+        assert!(
+            asked.is_subset(&served),
+            "{path}: {:?}",
+            Vec::from_iter(asked.difference(&served))
+        );
+    }
 }
