@@ -99,8 +99,9 @@ fn calls_in(line: &str) -> impl Iterator<Item = (Vec<String>, bool)> {
         }
         let quote = before.chars().last().filter(|c| "`'".contains(*c));
         let call = after.split(|c| Some(c) == quote || "`>|&".contains(c)).next()?;
+        let is_quoted = after[call.len()..].starts_with(['`', '\'']);
         // The other placeholders pass for names.
-        Some((shlex::split(&call.replace("MORE", "1")).expect(line), quote.is_some()))
+        Some((shlex::split(&call.replace("MORE", "1")).expect(line), is_quoted))
     })
 }
 
