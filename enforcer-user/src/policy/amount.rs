@@ -31,6 +31,9 @@ pub(crate) fn read_amount(text: &str, meter: Meter) -> Result<u64, String> {
     let digits = bare.trim_end_matches(|c: char| c.is_ascii_alphabetic());
     let number = read_number(digits.trim(), text)?;
     let unit = &bare[digits.len()..];
+    if unit.is_empty() && meter != Meter::Usd && has_thousands_point(digits) {
+        return Err(format!("{text:?} is ambiguous; write thousands as in 200k or 200_000"));
+    }
     let scale = scale(unit, meter).ok_or_else(|| {
         let examples = match meter {
             Meter::Bytes => "kB, MB, GB, KiB, MiB or GiB",
@@ -120,6 +123,15 @@ pub(crate) fn show_amount(amount: u64, meter: Meter) -> String {
         }
         _ => amount.to_string(),
     }
+}
+
+/// As in `200.000`, which much of Europe reads as two hundred thousand.
+fn has_thousands_point(digits: &str) -> bool {
+    digits.split_once('.').is_some_and(|(thousands, rest)| {
+        matches!(thousands.parse(), Ok(1..1000_u16))
+            && rest.len() == 3
+            && rest.bytes().all(|byte| byte.is_ascii_digit())
+    })
 }
 
 fn without_currency(text: &str) -> &str {

@@ -12,6 +12,8 @@ pub(super) type Read<T> = Result<T, PolicyError>;
 
 /// YAML's key for "and everything in this other map".
 const MERGE: &str = "<<";
+/// What a word processor or a chat puts in place of `"` and `'`.
+const CURLY_QUOTES: [char; 5] = ['“', '”', '„', '‘', '’'];
 
 #[derive(Clone)]
 pub(super) struct Field<'a> {
@@ -72,6 +74,9 @@ impl<'a> Field<'a> {
             Node::Empty => {
                 return Err(self.error("is empty; indent its keys below it, or write {}"));
             }
+            Node::Text(text) if text.contains(":\u{a0}") => {
+                return Err(self.error("has a non-breaking space after a colon; type a plain one"));
+            }
             Node::Text(_) | Node::List(_) => return Err(self.error("expected `key: value` pairs")),
         };
         let mut seen = HashSet::new();
@@ -129,6 +134,9 @@ impl<'a> Field<'a> {
 
     pub(super) fn text(&self) -> Read<&'a str> {
         match self.node {
+            Node::Text(text) if text.starts_with(CURLY_QUOTES) && text.ends_with(CURLY_QUOTES) => {
+                Err(self.error("is in curly quotes, which YAML takes as text; type straight ones"))
+            }
             Node::Text(text) if !text.trim().is_empty() => Ok(text.trim()),
             Node::Text(_) | Node::Empty => Err(self.error("is empty; give it a value")),
             Node::List(_) | Node::Map(_) => Err(self.error("expected a single value")),

@@ -270,7 +270,7 @@ fn tree(group: &[(&str, &str)]) -> Result<Node, String> {
             None if group.len() > 1 => return Err("is set twice, to different values".into()),
             None if value.len() > LONGEST => return Err(format!("is over {LONGEST} bytes long")),
             None if value.starts_with(['{', '[']) => {
-                return serde_yaml::from_str(value)
+                return super::tree::parse(value)
                     .map_err(|_| format!("{value:?} is not valid YAML"));
             }
             None => return Ok(Node::Text(value.into())),

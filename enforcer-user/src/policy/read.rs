@@ -17,7 +17,7 @@ use super::field::{Field, Read};
 use super::hosts::NameTable;
 use super::price::{PriceTable, Prices, list_price};
 use super::provider::{read_proxy, read_range};
-use super::tree::{self, Node};
+use super::tree;
 use super::{
     AlertRule, Algorithm, CgroupPath, Limits, Name, Policy, PolicyError, Retention, Runtime,
     Schedules, StoreRule, Users, builtin, nearest,
@@ -77,7 +77,7 @@ impl Policy {
 
     pub(crate) fn parse_with(text: &str, prices: PriceTable) -> Result<Self, PolicyError> {
         let text = text.trim_start_matches('\u{feff}');
-        let tree: Node = serde_yaml::from_str(text).map_err(|error| not_yaml(text, &error))?;
+        let tree = tree::parse(text).map_err(|error| not_yaml(text, &error))?;
         let root = Field::root(&tree);
         if root.is_empty() {
             // More often a failed write than a wish to stop limiting every agent.

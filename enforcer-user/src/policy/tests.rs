@@ -40,6 +40,11 @@ fn amounts_read_as_people_mean_them() {
         ("tokens-per-day", "1.5M", 1_500_000),
         ("tokens-per-day", "2e5", 200_000),
         ("tokens-per-day", "'2e5'", 200_000),
+        ("tokens-per-day", "1.5e+06", 1_500_000),
+        ("tokens-per-day", "1.250M", 1_250_000),
+        ("usd-per-day", "1e-05", 10_000),
+        ("requests-per-minute", "+60", 60),
+        ("requests-per-minute", "60.", 60),
         ("requests-per-minute", "060", 60),
         ("requests-per-minute", "60.0", 60),
         ("requests-per-minute", "0", 0),
@@ -70,6 +75,7 @@ fn a_bad_amount_is_named_with_its_key_place_and_cause() {
         ("usd-per-day", "0.0000000001", "less than a billionth"),
         ("usd-per-day", "unlimted", "`unlimited`"),
         ("usd-per-day", "{rate: 5, burst: 1}", "calendar windows"),
+        ("tokens-per-day", "200.000", "is ambiguous"),
         ("tokens-per-day", "10MiB", "unknown unit"),
         ("tokens-per-day", "$5", "is not a number"),
         ("requests-per-second", "0.5", "not a whole number"),
@@ -118,6 +124,8 @@ fn a_bad_key_is_named_with_its_place_and_the_nearest_valid_name() {
         ("agents:\n\ta: {}", "indent with spaces"),
         ("```yaml\nagents: {}\n```", "remove the Markdown fence"),
         ("org: {}\nroots:\u{a0}/a\nteams: {}", "non-breaking space"),
+        ("discovery:\n  docker:\u{a0}true", "non-breaking space"),
+        ("agents: {a: {cgroup: “/a”}}", "agents.a.cgroup: is in curly quotes"),
         ("org: {limits: {rpm: 5}}", "the nearest valid name is `requests-per-minute`"),
         ("org: {limits: {usd-per-week: 5}}", "`usd-per-day`; limits are per second"),
         ("# nothing yet\n", "the policy is empty"),
@@ -169,6 +177,14 @@ fn a_byte_order_mark_and_crlf_change_nothing() {
     assert_eq!(Policy::parse(&saved).unwrap().agents, Policy::parse(clean).unwrap().agents);
     let error = Policy::parse(&saved.replace("$50", "-1")).unwrap_err();
     assert_eq!(error.place, Some((5, 7)));
+}
+
+#[test]
+fn a_name_that_looks_like_a_number_stays_as_written() {
+    for user in ["+4917012345", "1.10", "12e3", "0x1F", "True"] {
+        let text = format!("agents: {{a: &a {{user: {user}}}, b: *a}}");
+        assert_eq!(Policy::parse(&text).unwrap().agents[&name("b")].user, Some(name(user)));
+    }
 }
 
 #[test]

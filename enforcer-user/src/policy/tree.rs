@@ -15,6 +15,14 @@ pub(super) enum Node {
     Map(Vec<(String, Node)>),
 }
 
+/// serde_yaml turns `+49170` and `1.10` into numbers unless it is asked for a string, which takes
+/// knowing that a scalar comes next. So a second pass fetches each as it was written.
+pub(super) fn parse(text: &str) -> Result<Node, serde_yaml::Error> {
+    let mut tree = serde_yaml::from_str(text)?;
+    Speller(&mut tree).deserialize(serde_yaml::Deserializer::from_str(text))?;
+    Ok(tree)
+}
+
 impl<'de> Deserialize<'de> for Node {
     fn deserialize<D: Deserializer<'de>>(yaml: D) -> Result<Self, D::Error> {
         yaml.deserialize_any(Builder)
@@ -59,6 +67,42 @@ impl<'de> de::Visitor<'de> for Builder {
         std::iter::from_fn(|| entries.next_entry().transpose())
             .collect::<Result<_, _>>()
             .map(Node::Map)
+    }
+}
+
+struct Speller<'a>(&'a mut Node);
+
+impl<'de> DeserializeSeed<'de> for Speller<'_> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, yaml: D) -> Result<(), D::Error> {
+        match self.0 {
+            Node::Empty => IgnoredAny::deserialize(yaml).map(drop),
+            Node::Text(text) => String::deserialize(yaml).map(|written| *text = written),
+            Node::List(_) | Node::Map(_) => yaml.deserialize_any(self),
+        }
+    }
+}
+
+impl<'de> de::Visitor<'de> for Speller<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a list or a map")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
+        let Node::List(nodes) = self.0 else { return Ok(()) };
+        nodes.iter_mut().try_for_each(|node| items.next_element_seed(Speller(node)).map(drop))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
+        let Node::Map(nodes) = self.0 else { return Ok(()) };
+        for (_, node) in nodes {
+            entries.next_key::<IgnoredAny>()?;
+            entries.next_value_seed(Speller(node))?;
+        }
+        Ok(())
     }
 }
 
