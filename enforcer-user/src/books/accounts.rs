@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use anyhow::Result;
 use enforcer_common::account::{Account, Mode};
@@ -128,7 +129,7 @@ impl Accounts {
     pub(crate) fn provision(
         &mut self,
         policy: &Policy,
-        agents: &BTreeMap<Name, Agent>,
+        agents: &BTreeMap<Name, Arc<Agent>>,
         now: Now,
     ) -> Result<()> {
         let outcome = self.try_to_provision(policy, agents, self.dated(now));
@@ -144,7 +145,7 @@ impl Accounts {
     fn try_to_provision(
         &mut self,
         policy: &Policy,
-        agents: &BTreeMap<Name, Agent>,
+        agents: &BTreeMap<Name, Arc<Agent>>,
         now: Now,
     ) -> Result<()> {
         self.raises = self.orders.raises(now.wall);

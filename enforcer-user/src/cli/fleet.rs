@@ -106,11 +106,7 @@ impl Fleet {
 
 /// Needs neither the maps nor the store's password.
 pub(super) fn has_store(folders: &Folders) -> Result<bool> {
-    if !Ledger::exists(&folders.state_dir) {
-        return Ok(false);
-    }
-    let policy = daemon::policy_in_force(&Ledger::open(&folders.state_dir)?)?;
-    Ok(policy.is_some_and(|(policy, _)| policy.store.is_some()))
+    Ok(Ledger::exists(&folders.state_dir) && daemon::has_store(&Ledger::open(&folders.state_dir)?)?)
 }
 
 pub(super) fn find_among(stats: &Stats, agent: &Name) -> Result<()> {

@@ -3,6 +3,7 @@
 mod findings;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use anyhow::Result;
 use enforcer_common::Nanos;
@@ -102,7 +103,7 @@ impl Containers {
     /// Adds each labelled container to its agent. Where one agent's disagree, the strictest wins.
     pub(crate) fn join(
         &mut self,
-        agents: &mut BTreeMap<Name, Agent>,
+        agents: &mut BTreeMap<Name, Arc<Agent>>,
         policy: &Policy,
         cgroups: &Cgroups,
         vacancy: Vacancy,
@@ -110,7 +111,8 @@ impl Containers {
         self.rule(policy, vacancy)?;
         let mut disputes = BTreeMap::<_, BTreeSet<_>>::new();
         for (path, workload, Ruling { name, agent: own, sidecars, .. }) in self.all() {
-            let agent = agents.entry(name.clone()).or_insert_with(|| own.clone());
+            let agent =
+                Arc::make_mut(agents.entry(name.clone()).or_insert_with(|| own.clone().into()));
             if !agent.is_placed() {
                 agent.clone_from(own);
             }

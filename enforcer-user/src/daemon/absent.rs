@@ -110,3 +110,8 @@ fn close_books(mut books: Books) -> Result<()> {
     }
     Memory::default().store(books.ledger)
 }
+
+/// Whether the policy in force has a `store`.
+pub(crate) fn has_store(ledger: &Ledger) -> Result<bool> {
+    Ok(Memory::recall(ledger)?.has_store)
+}

@@ -1,6 +1,7 @@
 //! The daemon's state, and how a policy and the agents are put in force.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use anyhow::{Context as _, Result, bail};
 use enforcer_common::layout::Event;
@@ -51,7 +52,7 @@ pub(super) struct Engine {
     pub(super) source: Source,
     pub(super) runs: Vec<Run>,
     /// The policy's agents and those of the runs and the containers.
-    pub(super) agents: BTreeMap<Name, Agent>,
+    pub(super) agents: BTreeMap<Name, Arc<Agent>>,
     pub(super) layout: Layout,
     /// It has changed since the cgroups in it were last watched.
     pub(super) is_layout_new: bool,
@@ -259,7 +260,7 @@ impl Engine {
             let agent = policy.agent_with(name, runs.clone().map(|run| &run.flags));
             let mut agent = agent.with_context(|| format!("the flags of agent {name}"))?;
             agent.cgroups.extend(runs.map(|run| run.cgroup.clone()));
-            agents.insert(name.clone(), agent);
+            agents.insert(name.clone(), agent.into());
         }
         self.containers.join(
             &mut agents,
@@ -287,7 +288,7 @@ impl Engine {
         let Accounts { records, directory, .. } = &self.accounts;
         let watched = policy.limits_of(agents.iter()).filter_map(|(scope, _)| {
             let agent = match scope.kind {
-                Kind::Agent => Some(agents.get(&scope.name)?),
+                Kind::Agent => Some(&**agents.get(&scope.name)?),
                 Kind::Purse => None,
                 _ => return None,
             };

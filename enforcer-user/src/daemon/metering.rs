@@ -76,7 +76,7 @@ impl Metering {
     pub(super) fn configure(
         &mut self,
         source: &Source,
-        agents: &BTreeMap<Name, Agent>,
+        agents: &BTreeMap<Name, Arc<Agent>>,
         accounts: &Accounts,
         lookups: &mut Lookups,
     ) -> Result<()> {

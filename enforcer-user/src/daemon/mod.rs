@@ -33,7 +33,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 
 pub(crate) use absent::{
-    detach, end_connections, guarded_interfaces, mend_interfaces, policy_in_force,
+    detach, end_connections, guarded_interfaces, has_store, mend_interfaces, policy_in_force,
 };
 
 use self::engine::Engine;

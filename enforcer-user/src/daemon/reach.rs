@@ -42,7 +42,7 @@ impl Engine {
             roster.trusting_loopback.extend(
                 agent.allowlist.iter().filter(|list| list.may_trust_loopback()).map(|_| id),
             );
-            agents.push((id, agent));
+            agents.push((id, &**agent));
         }
         for (id, provider) in providers.iter() {
             places.extend(provider.cgroups.iter().map(|path| (path, Some(id), AccountId::NONE)));

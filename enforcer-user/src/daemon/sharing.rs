@@ -1,6 +1,7 @@
 //! Tells the desk who shares what and who is running, and opens the accounts that calls apply for.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use anyhow::Result;
 use enforcer_common::AccountId;
@@ -22,7 +23,7 @@ pub(super) fn plan(
     desk: &mut Desk,
     accounts: &Accounts,
     policy: &Policy,
-    agents: &BTreeMap<Name, Agent>,
+    agents: &BTreeMap<Name, Arc<Agent>>,
 ) -> Result<Option<String>> {
     let Accounts { records, directory, .. } = accounts;
     desk.share_with_others(directory.is_leasing);

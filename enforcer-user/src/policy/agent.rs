@@ -17,7 +17,7 @@ use super::price::Price;
 use super::recovery::{Fallbacks, Retries};
 use super::runaway::Tripwires;
 use super::sharing::{Minimum, Priority};
-use super::tree::Node;
+use super::tree::{self, Node};
 use super::{Algorithm, CgroupPath, LimitKey, Limits, Name, Policy, PolicyError, Quota};
 
 pub(super) const KEYS: [&str; 25] = [
@@ -143,9 +143,9 @@ impl Flags {
         for (key, value) in &self.0 {
             let (section, node) = match key.as_str() {
                 "model" | "cache-share" => (&mut estimate, None),
-                key if Limits::is_key(key) => (&mut limits, serde_yaml::from_str(value).ok()),
+                key if Limits::is_key(key) => (&mut limits, tree::parse(value).ok()),
                 "retries" | "fallback" | "breakers" | "parked" => {
-                    (&mut top, serde_yaml::from_str(value).ok())
+                    (&mut top, tree::parse(value).ok())
                 }
                 _ => (&mut top, None),
             };
@@ -184,7 +184,8 @@ pub(super) struct Settings {
     default_max_output: Option<u64>,
     pub(super) dry_run: Option<bool>,
     max_wait: Option<Duration>,
-    breaker: BreakerSettings,
+    /// Most of the size, and seldom written for one agent.
+    breaker: Option<Box<BreakerSettings>>,
     model_price: Option<Price>,
     cache_share: Option<u32>,
     pub(super) limits: Limits,
@@ -264,7 +265,7 @@ impl Settings {
             }
             "dry-run" => self.dry_run = Some(entry.switch()?),
             "max-wait" => self.max_wait = Some(entry.duration()?),
-            "breakers" => self.breaker = BreakerSettings::read(entry)?,
+            "breakers" => self.breaker = Some(BreakerSettings::read(entry)?.into()),
             "estimate" => self.read_estimate(entry, policy)?,
             "limits" => {
                 let schedules = policy.map(|policy| &policy.schedules);
@@ -318,7 +319,7 @@ impl Settings {
         self.default_max_output = top.default_max_output.or(self.default_max_output);
         self.dry_run = top.dry_run.or(self.dry_run);
         self.max_wait = top.max_wait.or(self.max_wait);
-        self.breaker.overlay(top.breaker);
+        top.breaker.iter().for_each(|top| self.breaker.get_or_insert_default().overlay(**top));
         self.model_price = top.model_price.or(self.model_price);
         self.cache_share = top.cache_share.or(self.cache_share);
         self.limits.overlay(&top.limits);
@@ -333,7 +334,7 @@ impl Policy {
         name: &Name,
         runs: impl IntoIterator<Item = &'a Flags>,
     ) -> Result<Agent, PolicyError> {
-        let mut settings = self.written.get(name).cloned().unwrap_or_default();
+        let mut settings = self.written.get(name).map(|it| (**it).clone()).unwrap_or_default();
         let written_dry_run = settings.dry_run;
         let mut all_dry = settings.cgroups.is_empty() && settings.interfaces.is_empty();
         for flags in runs {
@@ -375,6 +376,7 @@ impl Policy {
             .filter(|&(period, _)| !all.limits.names(LimitKey::new(Meter::Usd, period)))
             .map(|(period, dollars)| (period, dollars * NANODOLLARS))
             .collect();
+        let breakers = all.breaker.unwrap_or_default();
         let has_allowlist = all.has_allowlist == Some(true);
         Ok(Agent {
             cgroups: all.cgroups,
@@ -397,8 +399,8 @@ impl Policy {
             is_essential: all.is_essential.unwrap_or(false),
             dry_run: all.dry_run.unwrap_or(false),
             max_wait: all.max_wait.unwrap_or(MAX_WAIT),
-            breaker: all.breaker.settle(),
-            tripwires: all.breaker.of_tasks.settle(),
+            breaker: breakers.settle(),
+            tripwires: breakers.of_tasks.settle(),
             parking: all.parking.flatten(),
             model_price: all.model_price,
             cache_share: all.cache_share.unwrap_or(0),

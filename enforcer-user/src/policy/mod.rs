@@ -39,6 +39,7 @@ mod user;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::IpNet;
@@ -99,9 +100,9 @@ pub(crate) struct Policy {
     pub(crate) upstream_ca_file: Option<PathBuf>,
     pub(crate) prices_file: Option<PathBuf>,
     /// Always holds [`Name::unclassified`].
-    pub(crate) agents: BTreeMap<Name, Agent>,
+    pub(crate) agents: BTreeMap<Name, Arc<Agent>>,
     /// What the file says of each agent, for flags to be laid over.
-    written: BTreeMap<Name, Settings>,
+    written: BTreeMap<Name, Box<Settings>>,
     profiles: BTreeMap<Name, Settings>,
     defaults: Settings,
     ceiling: Ceiling,
@@ -184,6 +185,6 @@ impl Policy {
 }
 
 /// The policy's own agents, or those that a daemon runs.
-pub(crate) trait Agents<'a>: Iterator<Item = (&'a Name, &'a Agent)> + Clone {}
+pub(crate) trait Agents<'a>: Iterator<Item = (&'a Name, &'a Arc<Agent>)> + Clone {}
 
-impl<'a, T: Iterator<Item = (&'a Name, &'a Agent)> + Clone> Agents<'a> for T {}
+impl<'a, T: Iterator<Item = (&'a Name, &'a Arc<Agent>)> + Clone> Agents<'a> for T {}

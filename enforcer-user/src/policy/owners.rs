@@ -56,8 +56,8 @@ impl Policy {
             let agent = self.settle(&name, &settings).map_err(|fault| entry.error(fault))?;
             self.users.note_agent(&name, &agent);
             agent.minimum.check_below(&agent.limits).map_err(|fault| entry.error(fault))?;
-            self.agents.insert(name.clone(), agent);
-            self.written.insert(name, settings);
+            self.agents.insert(name.clone(), agent.into());
+            self.written.insert(name, settings.into());
         }
         // Nothing in a sidecar's cgroup is limited, so it must free nobody else by mistake.
         let agents =

@@ -176,7 +176,7 @@ impl Policy {
             strangers.has_allowlist.get_or_insert(false);
         }
         let unclassified = policy.agent_with(&Name::unclassified(), [])?;
-        policy.agents.insert(Name::unclassified(), unclassified);
+        policy.agents.insert(Name::unclassified(), unclassified.into());
         let providers = policy.destinations().enumerate();
         let hosts = providers.flat_map(|(at, (_, p))| p.hosts.iter().map(move |host| (host, at)));
         policy.names = NameTable::compile(hosts.collect()).map_err(PolicyError::whole)?;

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::sync::Arc;
 
 use super::amount::{read_amount, show_amount};
 use super::field::{Field, Read};
@@ -96,7 +97,7 @@ impl Minimum {
 pub(crate) struct Commons<'a> {
     pub(crate) scope: Scope,
     pub(crate) limits: &'a Limits,
-    pub(crate) agents: Vec<(&'a Name, &'a Agent)>,
+    pub(crate) agents: Vec<(&'a Name, &'a Arc<Agent>)>,
 }
 
 impl Policy {

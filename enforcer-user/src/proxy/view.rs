@@ -102,7 +102,7 @@ pub(crate) struct View {
 
 pub(super) struct Terms {
     pub(super) name: Name,
-    pub(super) agent: Agent,
+    pub(super) agent: Arc<Agent>,
     /// Its team, its namespace, the org and its user.
     pub(super) above: [AccountId; 4],
     pub(super) rules: Arc<Rules>,
@@ -160,13 +160,13 @@ impl View {
     pub(crate) fn new(
         policy: &Policy,
         files: &Files,
-        agents: &BTreeMap<Name, Agent>,
+        agents: &BTreeMap<Name, Arc<Agent>>,
         directory: &Directory,
         authority: Option<Arc<Authority>>,
     ) -> Result<Self> {
         let id = |scope| directory.find(&scope).unwrap_or_default();
         let mut shares = Shares::new();
-        let terms = |(name, agent): (&Name, &Agent)| {
+        let terms = |(name, agent): (&Name, &Arc<Agent>)| {
             let purse = |tool| (id(Scope::new(Kind::Tool, tool)), id(Scope::purse(name, tool)));
             let own = Rules {
                 agent: name.clone(),
@@ -189,7 +189,7 @@ impl View {
                 rules: rules.into(),
                 purses: policy.tools.keys().map(purse).collect(),
                 name: name.clone(),
-                agent: agent.clone(),
+                agent: Arc::clone(agent),
                 above: policy.above(name, agent).map(|it| it.map(id).unwrap_or_default()),
                 tenancy: Tenancy::of(name, &mut shares),
             };

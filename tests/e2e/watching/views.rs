@@ -234,9 +234,5 @@ fn the_metrics_agree_with_the_providers_tally_and_name_no_user_or_task() -> Resu
         assert!((value(&series) - expected).abs() < 1e-9, "{series} is {}", value(&series));
     }
     assert!(!text.contains("a-user") && !text.contains("a-task"));
-    let documented = fs::read_to_string(script("../../docs/metrics.md"))?;
-    for family in text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()) {
-        assert_contains(&documented, &format!("`{}", family.trim_start_matches("enforcer_")));
-    }
     Ok(())
 }

@@ -24,7 +24,7 @@ pub(super) fn run() -> Result<Vec<Row>> {
     let _daemon = sandbox.enforce(&["a", "free"], &format!("{POLICY}    mode: metered\n"))?;
     sandbox.trust_enforcer()?;
     let key = format!("sk-{:032x}{:032x}", fastrand::u128(..), fastrand::u128(..));
-    peers::start(&sandbox, &key)?;
+    peers::start_nginx(&sandbox)?;
 
     let many = |cgroup, port| {
         Client::start(
@@ -38,10 +38,11 @@ pub(super) fn run() -> Result<Vec<Row>> {
         in_turns(1, |side| clients[side].call_for(seconds[side]))?;
         in_turns(rounds, |side| clients[side].call_for(seconds[side]))
     };
-    let litellm = compare([many("a", "443")?, many("free", LITELLM_PORT)?], 5, [0.4, 3.0])?;
     let nginx = compare([many("a", "443")?, many("free", NGINX_PORT)?], ROUNDS, [0.3; 2])?;
     let one = |bytes| Client::start(&sandbox, "a", &format!("keep-alive --prompt {bytes}"));
     let prompts = compare([one(1_000_000)?, one(100_000)?], ROUNDS, [0.1; 2])?;
+    peers::start_litellm(&sandbox, &key)?;
+    let litellm = compare([many("a", "443")?, many("free", LITELLM_PORT)?], 5, [0.4, 3.0])?;
     let stats = sandbox.stats("a")?;
     ensure!(
         stats["usd"].as_f64() > Some(0.0) && stats["estimated"] == false,

@@ -31,8 +31,8 @@ http {
 const LITELLM: &str =
     "model_list: [{model_name: gpt-4o, litellm_params: {model: openai/gpt-4o, api_key: a}}]";
 
-/// Starts both in the cgroup `free`.
-pub(super) fn start(sandbox: &Sandbox, key_of_litellm: &str) -> Result<()> {
+/// Starts it in the cgroup `free`.
+pub(super) fn start_nginx(sandbox: &Sandbox) -> Result<()> {
     let (leaf, key) = Issuer::new(&sandbox.path("peers.pem"))?.certify("api.openai.com")?;
     fs::write(sandbox.path("leaf.pem"), leaf.pem() + &key.serialize_pem())?;
     let roots = [fs::read(sandbox.path("ca.pem"))?, fs::read(sandbox.path("peers.pem"))?];
@@ -40,7 +40,11 @@ pub(super) fn start(sandbox: &Sandbox, key_of_litellm: &str) -> Result<()> {
     fs::write(sandbox.path("nginx.conf"), NGINX)?;
     let mut nginx = sandbox.command("free", "nginx");
     nginx.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(sandbox.path("")).spawn()?;
+    wait_until_up(NGINX_PORT)
+}
 
+/// The same, with nginx's certificate. It works on for a while after its last call, so it goes last.
+pub(super) fn start_litellm(sandbox: &Sandbox, key: &str) -> Result<()> {
     fs::write(sandbox.path("litellm.yaml"), LITELLM)?;
     let (workers, log) = (
         std::thread::available_parallelism()?.to_string(),
@@ -54,11 +58,13 @@ pub(super) fn start(sandbox: &Sandbox, key_of_litellm: &str) -> Result<()> {
         ("LITELLM_LOG", "ERROR"),
         ("LITELLM_MODE", "PRODUCTION"),
     ]);
-    litellm.env("LITELLM_MASTER_KEY", key_of_litellm);
+    litellm.env("LITELLM_MASTER_KEY", key);
     litellm.stdout(log.try_clone()?).stderr(log).spawn()?;
 
     let log = || fs::read_to_string(sandbox.path("litellm.log")).unwrap_or_default();
-    let is_up = |port| TcpStream::connect(format!("127.0.0.1:{port}")).is_ok();
-    wait_for("the peers", || (is_up(NGINX_PORT) && is_up(LITELLM_PORT)).then_some(()))
-        .with_context(log)
+    wait_until_up(LITELLM_PORT).with_context(log)
+}
+
+fn wait_until_up(port: &str) -> Result<()> {
+    wait_for("the peer", || TcpStream::connect(format!("127.0.0.1:{port}")).ok().map(drop))
 }
