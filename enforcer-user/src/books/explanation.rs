@@ -1,6 +1,7 @@
 //! What `explain --json` prints. Fields can be added, but never renamed or removed.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use anyhow::{Context as _, Result};
 use enforcer_common::limit::Shape;
@@ -55,7 +56,7 @@ impl Accounts {
         &mut self,
         policy: &Policy,
         name: &Name,
-        agent: &Agent,
+        agent: &Arc<Agent>,
         elsewhere: &HashMap<Source, u64>,
         now: Now,
     ) -> Result<Explanation> {

@@ -1,6 +1,7 @@
 //! What labelled agents may still take of the maps. Labels alone must never fill them.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use anyhow::Result;
 
@@ -39,7 +40,12 @@ impl Accounts {
 
 impl Vacancy<'_> {
     /// Sets aside what the agent has not got yet. Returns false if that is not to be had.
-    pub(crate) fn take(&mut self, policy: &Policy, name: &Name, agent: &Agent) -> Result<bool> {
+    pub(crate) fn take(
+        &mut self,
+        policy: &Policy,
+        name: &Name,
+        agent: &Arc<Agent>,
+    ) -> Result<bool> {
         let Accounts { directory, records, .. } = self.accounts;
         let mut need = Places::default();
         for (scope, limits) in policy.limits_of([(name, agent)].into_iter()) {

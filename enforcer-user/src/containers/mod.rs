@@ -112,9 +112,9 @@ impl Containers {
         let mut disputes = BTreeMap::<_, BTreeSet<_>>::new();
         for (path, workload, Ruling { name, agent: own, sidecars, .. }) in self.all() {
             let agent =
-                Arc::make_mut(agents.entry(name.clone()).or_insert_with(|| own.clone().into()));
+                Arc::make_mut(agents.entry(name.clone()).or_insert_with(|| Arc::clone(own)));
             if !agent.is_placed() {
-                agent.clone_from(own);
+                agent.clone_from(&**own);
             }
             for key in policy.merge(name, agent, own) {
                 disputes.entry(name.clone()).or_default().insert(key);

@@ -1,6 +1,7 @@
 //! A container's labels, read into an agent that is no looser than the policy allows.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use enforcer_common::limit::Shape;
 use serde::{Deserialize, Serialize};
@@ -39,7 +40,7 @@ pub(crate) struct Labelling {
 #[derive(Debug)]
 pub(crate) struct Ruling {
     pub(crate) name: Name,
-    pub(crate) agent: Agent,
+    pub(crate) agent: Arc<Agent>,
     /// The names of the pod's containers that are a mesh's proxies.
     pub(crate) sidecars: Vec<String>,
     /// Each is about a label that does not count as written.
@@ -181,7 +182,7 @@ impl Policy {
         let held = held.into_iter().map(|key| {
             format!("enforcer/{key} asks for more than the policy's `ceiling` allows, and is held to that")
         });
-        Ok(Ruling { name, agent, sidecars, faults: bad.chain(held).collect() })
+        Ok(Ruling { name, agent: agent.into(), sidecars, faults: bad.chain(held).collect() })
     }
 
     fn read_labels<'a>(&self, name: &Name, labels: &'a Labels, wishes: &mut Wishes<'a>) {

@@ -2,10 +2,11 @@
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::hash::{DefaultHasher, Hash as _, Hasher as _};
+use std::hash::{DefaultHasher, Hasher as _};
 
 use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::json::{Object, Text};
 use crate::quota::{Sketcher, Transcript, hash_of};
@@ -122,7 +123,8 @@ fn role_of(message: &RawValue) -> Role {
 }
 
 fn hash_into(hasher: &mut DefaultHasher, message: &RawValue) {
-    let _ = Words { skips: &[], take: &mut |text| text.hash(hasher) }.deserialize(message);
+    let _ = Words { skips: &[], take: &mut |text| hasher.write_u64(xxh3_64(text.as_bytes())) }
+        .deserialize(message);
 }
 
 fn sketch(messages: &[&RawValue]) -> crate::quota::Sketch {

@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use http::{HeaderValue, StatusCode};
+use bytes::Bytes;
+use http::{HeaderValue, StatusCode, Uri};
 
 use super::attempt::{Attempt, Draft, Failure, Sent};
 use super::payer::{Payer, Want};
@@ -22,8 +23,8 @@ pub(super) async fn see_through(
 ) -> Result<Sent, Refusal> {
     let mut course = Course {
         attempt,
-        draft: draft.clone(),
-        first: draft,
+        first: (draft.head.uri.clone(), draft.body.clone()),
+        draft,
         retries: 0,
         failed_at: None,
         has_fallen_back: false,
@@ -45,7 +46,8 @@ pub(super) async fn see_through(
 
 struct Course<'a> {
     attempt: Attempt<'a>,
-    first: Draft,
+    /// What was asked before any fallback.
+    first: (Uri, Bytes),
     draft: Draft,
     retries: u32,
     failed_at: Option<Instant>,
@@ -144,6 +146,6 @@ impl Course<'_> {
 
     /// An SDK's retry has other headers, and all else the same.
     fn hash(&self) -> u64 {
-        quota::hash_of((self.attempt.payer.agent, &self.first.head.uri, &self.first.body))
+        quota::hash_of((self.attempt.payer.agent, &self.first))
     }
 }

@@ -23,7 +23,7 @@ agents:
   a:
     cgroup: ~/a
     estimate: {model: gpt-4o}
-    breakers: {token-burn: {tokens: 1000B}}
+    breakers: {token-burn: {tokens: 1000B}, token-spike: {tokens: 1000B}, task-cost: {usd: 100M}}
     limits: {connections-per-second: 1M, requests-per-minute: 100M, bytes-per-second: 100GB,
              tokens-per-day: 1000B, usd-per-day: 100M, usd-per-month: 500M}
 ";

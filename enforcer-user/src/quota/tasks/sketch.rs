@@ -4,6 +4,8 @@
 const SAMPLE: usize = 24;
 /// The part of those that near-identical texts have in common.
 const ALIKE: f64 = 0.66;
+/// Bytes that are read at once.
+const BLOCK: usize = 64;
 
 /// Where a request stands in its conversation.
 #[derive(Clone, Debug, Default)]
@@ -53,11 +55,18 @@ impl Sketch {
         shared as f64 >= ALIKE * lowest as f64
     }
 
-    #[inline]
+    #[inline(always)]
     fn add(&mut self, hash: u32) {
-        if hash < self.0[SAMPLE - 1] && !self.0.contains(&hash) {
-            // Each place takes the one before it or the new hash, with no branch to mispredict.
-            let before = self.0;
+        if hash < self.0[SAMPLE - 1] {
+            self.insert(hash);
+        }
+    }
+
+    /// Each place takes the one before it or the new hash, with no branch to mispredict.
+    #[inline(never)]
+    fn insert(&mut self, hash: u32) {
+        let before = self.0;
+        if !before.contains(&hash) {
             self.0[0] = before[0].min(hash);
             for at in 1..SAMPLE {
                 self.0[at] = before[at].min(before[at - 1].max(hash));
@@ -70,52 +79,34 @@ impl Sketch {
 #[derive(Debug, Default)]
 pub(crate) struct Sketcher {
     sketch: Sketch,
-    /// The sum of the word's bytes so far, each shifted by its place among eight.
-    word: u64,
+    words: Words,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Words {
+    /// The sum of this word's bytes so far, each shifted by its place among eight.
+    sum: u64,
     length: u32,
-    last_word: u64,
+    last: u64,
 }
 
 impl Sketcher {
     pub(crate) fn feed(&mut self, mut text: &str) {
-        loop {
-            if let Some(&bytes) = text.as_bytes().first_chunk() {
-                let (letters, count) = leading_letters(u64::from_le_bytes(bytes));
-                self.extend_word(letters, count);
-                text = &text[count as usize..];
-                if count == 8 {
-                    continue;
-                }
-            }
-            let mut rest = text.chars();
-            let Some(c) = rest.next() else { return };
-            text = rest.as_str();
-            let is_letter = c.is_alphanumeric();
-            if is_letter {
-                self.extend_word(c.to_ascii_lowercase().into(), c.len_utf8() as u32);
-            }
-            // Chinese and Japanese have no spaces, so each of their characters is a word.
-            if !is_letter || c >= '\u{2e80}' {
-                self.end_word();
+        // A copy stays in registers.
+        let (mut words, sketch) = (self.words, &mut self.sketch);
+        while !text.is_empty() {
+            let (piece, rest) = text.split_at(text.floor_char_boundary(BLOCK));
+            text = rest;
+            match piece.as_bytes().try_into() {
+                Ok(block) if piece.is_ascii() => words.read_block(block, sketch),
+                _ => piece.chars().for_each(|c| words.read(c, sketch)),
             }
         }
+        self.words = words;
     }
 
-    #[inline]
-    fn extend_word(&mut self, letters: u64, count: u32) {
-        self.word = self.word.wrapping_add(letters.rotate_left(self.length.wrapping_mul(8)));
-        self.length = self.length.wrapping_add(count);
-    }
-
-    #[inline]
     pub(crate) fn end_word(&mut self) {
-        if std::mem::take(&mut self.length) != 0 {
-            let word = std::mem::take(&mut self.word);
-            let mut pair = Digest::default();
-            pair.add(std::mem::replace(&mut self.last_word, word));
-            pair.add(word);
-            self.sketch.add((pair.0 >> 32) as u32);
-        }
+        self.words.end(&mut self.sketch);
     }
 
     pub(crate) fn finish(&mut self) -> Sketch {
@@ -124,19 +115,76 @@ impl Sketcher {
     }
 }
 
-/// Of eight bytes: the ASCII letters and digits that they start with, in lower case, and how many.
-#[inline]
-fn leading_letters(bytes: u64) -> (u64, u32) {
-    const fn each(byte: u8) -> u64 {
-        u64::from_le_bytes([byte; 8])
+impl Words {
+    #[inline(always)]
+    fn read(&mut self, c: char, sketch: &mut Sketch) {
+        let is_letter = c.is_alphanumeric();
+        if is_letter {
+            self.extend(c.to_ascii_lowercase().into(), c.len_utf8() as u32);
+        }
+        // Chinese and Japanese have no spaces, so each of their characters is a word.
+        if !is_letter || c >= '\u{2e80}' {
+            self.end(sketch);
+        }
     }
+
+    /// The same for ASCII. It finds all the gaps first, since where the next one lies is a branch
+    /// that no processor predicts.
+    #[inline(always)]
+    fn read_block(&mut self, block: &[u8; BLOCK], sketch: &mut Sketch) {
+        let (mut lower, mut gaps) = ([0; BLOCK + 8], 0_u64);
+        for (at, &bytes) in block.as_chunks().0.iter().enumerate() {
+            let bytes = u64::from_le_bytes(bytes);
+            lower[8 * at..][..8].copy_from_slice(&(bytes | each(0x20)).to_le_bytes());
+            gaps |= gaps_in(bytes) << (8 * at);
+        }
+        let mut start = 0;
+        loop {
+            let end = gaps.trailing_zeros();
+            while start < end {
+                let bytes =
+                    lower[start as usize % BLOCK..].first_chunk().copied().unwrap_or_default();
+                let count = (end - start).min(8);
+                self.extend(u64::from_le_bytes(bytes) & (u64::MAX >> (64 - 8 * count)), count);
+                start += count;
+            }
+            if gaps == 0 {
+                return;
+            }
+            self.end(sketch);
+            (start, gaps) = (end + 1, gaps & (gaps - 1));
+        }
+    }
+
+    #[inline(always)]
+    fn extend(&mut self, letters: u64, count: u32) {
+        self.sum = self.sum.wrapping_add(letters.rotate_left(self.length.wrapping_mul(8)));
+        self.length = self.length.wrapping_add(count);
+    }
+
+    #[inline(always)]
+    fn end(&mut self, sketch: &mut Sketch) {
+        if self.length != 0 {
+            let (mut word, mut pair) = (Digest::default(), Digest(self.last));
+            word.add(self.sum);
+            pair.add(word.0);
+            sketch.add((pair.0 >> 32) as u32);
+            *self = Self { last: word.0, ..Self::default() };
+        }
+    }
+}
+
+const fn each(byte: u8) -> u64 {
+    u64::from_le_bytes([byte; 8])
+}
+
+/// A bit for each of eight ASCII bytes that is no letter or digit.
+fn gaps_in(bytes: u64) -> u64 {
     // Each byte's top bit says whether it lies in the range.
     let within =
-        |low: u64, first: u8, last: u8| (low + each(0x80 - first)) & !(low + each(0x7f - last));
-    let (low, lower) = (bytes & each(0x7f), bytes & each(0x7f) | each(0x20));
-    let letters = (within(low, b'0', b'9') | within(lower, b'a', b'z')) & !bytes;
-    let count = (!letters & each(0x80)).trailing_zeros() / 8;
-    (lower & !u64::MAX.unbounded_shl(8 * count), count)
+        |of: u64, first: u8, last: u8| (of + each(0x80 - first)) & !(of + each(0x7f - last));
+    let letters = within(bytes, b'0', b'9') | within(bytes | each(0x20), b'a', b'z');
+    (!letters & each(0x80)).wrapping_mul(0x0002_0408_1020_4081) >> 56
 }
 
 /// A hash that is quick to take a character at a time. Whoever forges a collision trips only their
@@ -182,13 +230,13 @@ pub(super) mod tests {
     }
 
     #[test]
-    fn eight_bytes_at_a_time_come_to_the_same_as_one_character() {
-        let (mut random, chars) =
-            (fastrand::Rng::with_seed(1), "aAzZ09@[`{/: \u{10}éÉ我\u{7f}xyxyxy");
-        let chars = Vec::from_iter(chars.chars());
-        for _ in 0..500 {
+    fn a_block_at_a_time_comes_to_the_same_as_one_character() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let chars = Vec::from_iter("éÉ我aAzZ09@[`{/: \u{10}\u{7f}".chars().chain(['x'; 60]));
+        for round in 0..500 {
+            let chars = &chars[round % 2 * 3..];
             let text =
-                String::from_iter((0..random.usize(..40)).filter_map(|_| random.choice(&chars)));
+                String::from_iter((0..random.usize(..200)).filter_map(|_| random.choice(chars)));
             let mut sketcher = Sketcher::default();
             text.chars().for_each(|c| sketcher.feed(&c.to_string()));
             assert_eq!(sketcher.finish(), sketch(&text), "{text:?}");
