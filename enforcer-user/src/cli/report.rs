@@ -117,7 +117,8 @@ fn read(folders: &Folders, args: &Args, mut reporter: Reporter) -> Result<(Date,
                 fleet.details(day)?.into_iter().for_each(|row| reporter.add(row));
             }
         } else {
-            books.ledger.each_detail(since..=until, |row| reporter.add(row))?;
+            let add = |rows: Vec<_>| rows.into_iter().for_each(|row| reporter.add(row));
+            books.ledger.each_day(since..=until, add)?;
         }
         if !has_daemon && fleet.is_none() {
             let recent = books.recent_details(&zone, host::now())?.into_iter();

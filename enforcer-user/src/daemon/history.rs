@@ -38,11 +38,7 @@ impl Engine {
     pub(super) fn take_stock(&mut self, now: Now) -> Result<Vec<Spend>> {
         let today = self.accounts.today();
         if self.history.chronicle.day() != today {
-            self.history.chronicle.begin_day(
-                today,
-                self.accounts.ledger.details(today..=today)?,
-                now.boot,
-            );
+            self.history.chronicle.begin_day(today, self.accounts.ledger.details(today)?, now.boot);
         }
         let moved = self.accounts.fold(now);
         self.history.stranded = Figures::default();

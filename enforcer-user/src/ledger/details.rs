@@ -6,6 +6,7 @@ use anyhow::{Context as _, Result};
 use enforcer_common::account::Counter;
 use jiff::civil::Date;
 use jiff::tz::TimeZone;
+use parking_lot::Mutex;
 use rusqlite::{Connection, Row, params};
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +16,7 @@ use crate::quota::{Bill, Usage};
 
 const COLUMNS: &str = "day, depth, agent, team, user, model, cause, task, requests, refusals, trips, \
     tokens, estimated_tokens, nanodollars, estimated_nanodollars, peak_requests, peak_tokens, revision";
+const MOST_READERS: usize = 4;
 
 /// Each row is a part of one at the depth before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -65,21 +67,40 @@ impl Ledger {
         self.write(|db| rows.into_iter().try_for_each(|row| add(db, &row)))
     }
 
-    pub(crate) fn details(&self, days: RangeInclusive<Date>) -> Result<Vec<Detail>> {
-        let mut rows = Vec::new();
-        self.each_detail(days, |row| rows.push(row)).map(|()| rows)
+    pub(crate) fn details(&self, day: Date) -> Result<Vec<Detail>> {
+        let query = format!("SELECT {COLUMNS} FROM details WHERE day = ?");
+        let mut reader = Reader::default();
+        self.rows(&query, [day.to_string()], |row| reader.read(row))
     }
 
-    /// In the order of their keys.
-    pub(crate) fn each_detail(
+    /// Hands over the rows of each of these days, in any order. SQLite takes most of the time, so
+    /// several threads read.
+    pub(crate) fn each_day(
         &self,
         days: RangeInclusive<Date>,
-        mut visit: impl FnMut(Detail),
+        visit: impl FnMut(Vec<Detail>) + Send,
     ) -> Result<()> {
-        let query = format!("SELECT {COLUMNS} FROM details WHERE day BETWEEN ? AND ?");
-        let (days, mut reader) =
-            ([days.start(), days.end()].map(Date::to_string), Reader::default());
-        self.rows(&query, days, |row| reader.read(row).map(&mut visit))
+        let (left, visit) = (Mutex::new(self.days_with_details(days)?), Mutex::new(visit));
+        let folder = self.path.parent().unwrap_or(&self.path);
+        let read = || {
+            let own = Self::open(folder)?;
+            std::iter::from_fn(|| left.lock().pop())
+                .try_for_each(|day| own.details(day).map(|rows| visit.lock()(rows)))
+        };
+        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_READERS);
+        std::thread::scope(|scope| {
+            let readers = Vec::from_iter((0..threads).map(|_| scope.spawn(read)));
+            readers.into_iter().try_for_each(|it| it.join().ok().context("a reader has failed")?)
+        })
+    }
+
+    fn days_with_details(&self, days: RangeInclusive<Date>) -> Result<Vec<Date>> {
+        // `DISTINCT` would read every row.
+        let query = "WITH RECURSIVE days(day) AS (SELECT min(day) FROM details WHERE day >= ?1 \
+            UNION ALL SELECT (SELECT min(day) FROM details WHERE day > days.day) FROM days WHERE day < ?2) \
+            SELECT day FROM days WHERE day <= ?2";
+        let ends = [days.start(), days.end()].map(Date::to_string);
+        self.rows(query, ends, |row| Ok(row.get_ref(0)?.as_str()?.parse()?))
     }
 
     /// The next rows that have changed since `revision`, each with its own.
@@ -144,7 +165,9 @@ impl Reader {
         }
         for (column, name) in (2..).zip(&mut self.names) {
             let text = row.get_ref(column)?.as_bytes()?;
-            if text != name.as_ref().map_or("", Name::as_str).as_bytes() {
+            if text.is_empty() {
+                *name = None;
+            } else if name.as_ref().is_none_or(|last| last.as_str().as_bytes() != text) {
                 *name = Name::new(str::from_utf8(text)?).ok();
             }
         }

@@ -25,6 +25,13 @@ fn entry(at: &str, scale: i64) -> Entry {
     }
 }
 
+fn all_details(ledger: &Ledger) -> Vec<Detail> {
+    let mut all = Vec::new();
+    ledger.each_day(ALWAYS, |rows| all.extend(rows)).unwrap();
+    all.sort_by(|a, b| a.key.cmp(&b.key));
+    all
+}
+
 #[test]
 fn usage_adds_up_by_day_and_is_there_after_reopening() {
     let folder = tempfile::tempdir().unwrap();
@@ -70,7 +77,7 @@ fn a_ledger_of_format_1_opens_whole() {
         [Spend { scope: scope.clone(), team: team.clone(), usage: usage(1) }]
     );
     let key = DetailKey::of_agent(date(2026, 12, 25), scope.name, team);
-    assert_eq!(ledger.details(ALWAYS).unwrap(), [Detail { key, figures: Figures::of(usage(1)) }]);
+    assert_eq!(all_details(&ledger), [Detail { key, figures: Figures::of(usage(1)) }]);
 }
 
 fn of_format_2(folder: &Path) -> Ledger {
@@ -133,7 +140,7 @@ fn pruning_drops_old_history_and_keeps_totals_the_months_budget_and_a_pause_in_f
         ledger.prune(Retention(7), date(2027, 3, 31), now).unwrap();
     }
     assert_eq!(
-        Vec::from_iter(ledger.details(ALWAYS).unwrap().iter().map(|it| it.key.day)),
+        Vec::from_iter(all_details(&ledger).iter().map(|it| it.key.day)),
         [date(2027, 3, 30)]
     );
     assert_eq!(ledger.spend(Timestamp::MIN, None).unwrap(), totals);

@@ -96,7 +96,9 @@ pub(crate) struct Reporter {
 #[derive(Default)]
 struct History {
     days: BTreeMap<Date, Figures>,
-    tasks: HashMap<Name, Figures>,
+    /// The tokens and dollars of each row. A task can have several.
+    tasks: Vec<(Name, [i64; 2])>,
+    has_estimated_tasks: bool,
     causes: BTreeMap<Name, Figures>,
 }
 
@@ -125,7 +127,10 @@ impl Reporter {
                 (day.peak_requests, day.peak_tokens) = peaks;
             }
             (Depth::Call, Some(cause), _) => *history.causes.entry(cause).or_default() += figures,
-            (Depth::Task, None, Some(task)) => *history.tasks.entry(task).or_default() += figures,
+            (Depth::Task, None, Some(task)) => {
+                history.has_estimated_tasks |= is_estimated(&figures);
+                history.tasks.push((task, [figures.all_tokens(), figures.all_usd()]));
+            }
             _ => {}
         }
     }
@@ -144,7 +149,7 @@ impl Reporter {
         let spend = spend.filter(|row| row.sums != Sums::default()).collect();
         let (mut total, mut tasks, mut refusals, mut suggestions) =
             (Figures::default(), Vec::new(), Vec::new(), Vec::new());
-        for (agent, history) in BTreeMap::from_iter(self.agents) {
+        for (agent, mut history) in BTreeMap::from_iter(self.agents) {
             let sizes = history.task_sizes(&agent);
             total += history.total();
             refusals.extend(history.setbacks(&agent));
@@ -168,16 +173,23 @@ impl History {
             .fold(Figures::default(), |sum, &day| sum.combine(day, i64::saturating_add))
     }
 
-    fn task_sizes(&self, agent: &Name) -> Option<TaskSizes> {
-        let tokens = sorted(self.tasks.values().map(Figures::all_tokens));
+    fn task_sizes(&mut self, agent: &Name) -> Option<TaskSizes> {
+        self.tasks.sort_unstable_by(|(a, _), (b, _)| a.cmp(b));
+        let tasks = Vec::from_iter(self.tasks.chunk_by(|(a, _), (b, _)| a == b));
+        let [tokens, usd] = [0, 1].map(|at| {
+            let sum = |rows: &[(_, [i64; 2])]| {
+                rows.iter().fold(0_i64, |sum, it| sum.saturating_add(it.1[at]))
+            };
+            sorted(tasks.iter().copied().map(sum))
+        });
         Some(TaskSizes {
             agent: agent.clone(),
             tasks: tokens.len(),
             p50_tokens: percentile(&tokens, 50)?,
             p95_tokens: percentile(&tokens, 95)?,
             max_tokens: *tokens.last()?,
-            p95_usd: money(percentile(&sorted(self.tasks.values().map(Figures::all_usd)), 95)?),
-            estimated: self.tasks.values().any(is_estimated),
+            p95_usd: money(percentile(&usd, 95)?),
+            estimated: self.has_estimated_tasks,
         })
     }
 
