@@ -99,6 +99,14 @@ impl Account {
         &self.shares[lane as usize % LANES]
     }
 
+    /// Most limits are not shared out, and an atomic add is the dearest step of a verdict.
+    #[inline(always)]
+    pub(crate) fn note_taken(&self, lane: u32, amount: u64) {
+        if lane != 0 {
+            self.share(lane).taken.add(amount);
+        }
+    }
+
     #[inline(always)]
     pub fn has_had_its_share(&self, lane: u32, now: Nanos) -> bool {
         (lane != 0) & (now.0 < self.shares_until.get()) & self.share(lane).is_used_up()

@@ -282,7 +282,7 @@ impl Till {
         match outcome.and(if gives_way { Err(Share::WAIT) } else { Ok(()) }) {
             Ok(()) => {
                 self.taken |= u64::from(ask.take != 0) << (place % 64);
-                agent.share(limit.lane().get()).taken.add(ask.take);
+                agent.note_taken(limit.lane().get(), ask.take);
             }
             Err(wait) => {
                 limit.lease().want(ask.need);
@@ -310,7 +310,7 @@ impl Till {
                 && let Some(limit) = maps.limit(id).filter(|_| id != LimitId::NONE)
             {
                 let amount = self.demand.of(limit).take;
-                parties.agent.share(limit.lane().get()).taken.sub(amount);
+                parties.agent.note_taken(limit.lane().get(), amount.wrapping_neg());
                 limit.give_back(|| maps.ring(id), amount, self.now);
             }
             Continue(())

@@ -28,20 +28,24 @@ mod native {
     pub struct Word(AtomicU64);
 
     impl Word {
+        #[inline]
         pub fn get(&self) -> u64 {
             self.0.load(SeqCst)
         }
 
+        #[inline]
         pub fn set(&self, value: u64) {
             self.0.store(value, SeqCst);
         }
 
         /// Adds, wrapping, and returns the value from before.
+        #[inline]
         pub fn add(&self, amount: u64) -> u64 {
             self.0.fetch_add(amount, SeqCst)
         }
 
         /// Stores `new` only if the word still holds `old`.
+        #[inline]
         pub fn replace(&self, old: u64, new: u64) -> bool {
             self.0.compare_exchange(old, new, SeqCst, SeqCst).is_ok()
         }
@@ -53,10 +57,12 @@ mod native {
     pub struct Half(AtomicU32);
 
     impl Half {
+        #[inline]
         pub fn get(&self) -> u32 {
             self.0.load(SeqCst)
         }
 
+        #[inline]
         pub fn set(&self, value: u32) {
             self.0.store(value, SeqCst);
         }

@@ -40,6 +40,8 @@ pub(crate) struct Accounts {
     zone: TimeZone,
     /// The scopes of the policy and of the runs.
     pub(super) in_use: BTreeSet<Scope>,
+    /// The directory's revision and the number of standings, when what had left was last freed.
+    pub(super) swept: (u64, usize),
     /// The agents that came from labels, and still have an account.
     pub(crate) fleeting: BTreeSet<Name>,
     pub(super) unlisted: Unlisted,
@@ -65,6 +67,7 @@ impl Accounts {
             unrecorded: Vec::new(),
             zone: zone.clone(),
             in_use: BTreeSet::new(),
+            swept: (0, 0),
             fleeting: BTreeSet::new(),
             unlisted: Unlisted::recall(&ledger)?,
             conditional: BTreeMap::new(),

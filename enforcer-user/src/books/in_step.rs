@@ -16,8 +16,7 @@ impl<'a, V, I: Iterator<Item = (&'a Scope, V)>> InStep<I> {
     pub(super) fn find(&mut self, scope: &Scope) -> Option<V> {
         loop {
             let (next, _) = self.0.peek()?;
-            // Copies of a name are equal without a look at their text.
-            match if *next == scope { Ordering::Equal } else { (*next).cmp(scope) } {
+            match (*next).cmp(scope) {
                 Ordering::Less => self.0.next(),
                 Ordering::Equal => return self.0.next().map(|(_, value)| value),
                 Ordering::Greater => return None,

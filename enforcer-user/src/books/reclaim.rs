@@ -24,6 +24,10 @@ impl Accounts {
         now: Now,
     ) -> Result<bool> {
         let (mut idle, standings) = (Vec::new(), self.standings.len());
+        let is_all_in_use = self.directory.accounts().len() == self.in_use.len();
+        if is_all_in_use && self.swept == (self.directory.revision, standings) {
+            return Ok(false);
+        }
         let mut in_use = InStep::new(self.in_use.iter().map(|scope| (scope, ())));
         for (scope, &id) in self.directory.accounts() {
             // An open connection keeps its provider's id, so that record is never reused.
@@ -45,6 +49,7 @@ impl Accounts {
         let mut open = InStep::new(self.directory.accounts().iter());
         self.standings
             .retain(|scope, it| open.find(scope).is_some() || it.paused != Pause::Running);
+        self.swept = (self.directory.revision, self.standings.len());
         Ok(!idle.is_empty() || self.standings.len() < standings)
     }
 

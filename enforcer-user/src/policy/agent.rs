@@ -1,6 +1,7 @@
 //! An agent's keys. Built-in values, `defaults`, its own entry and flags are laid over each other.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use enforcer_common::account::{MAX_APPLIED, MAX_NAME, Mode};
@@ -99,7 +100,7 @@ pub(crate) struct Agent {
     pub(crate) is_essential: bool,
     pub(crate) max_wait: Duration,
     pub(crate) breaker: Option<BreakerRule>,
-    pub(crate) tripwires: Tripwires,
+    pub(crate) tripwires: Arc<Tripwires>,
     pub(crate) parking: Option<Parking>,
     /// The price of `estimate.model`, if one is named.
     pub(super) model_price: Option<Price>,
@@ -115,6 +116,14 @@ impl Agent {
     /// False for one that applies only under `run`, while none is under way.
     pub(crate) fn is_placed(&self) -> bool {
         !self.cgroups.is_empty() || !self.interfaces.is_empty()
+    }
+
+    /// Keeps one copy of the large parts that are the same, as they are for thousands of agents.
+    pub(super) fn share_with(&mut self, other: &Self) {
+        self.limits.share_with(&other.limits);
+        if self.tripwires == other.tripwires {
+            self.tripwires = Arc::clone(&other.tripwires);
+        }
     }
 
     pub(crate) fn price(&self) -> Price {
@@ -400,7 +409,7 @@ impl Policy {
             dry_run: all.dry_run.unwrap_or(false),
             max_wait: all.max_wait.unwrap_or(MAX_WAIT),
             breaker: breakers.settle(),
-            tripwires: breakers.of_tasks.settle(),
+            tripwires: breakers.of_tasks.settle().into(),
             parking: all.parking.flatten(),
             model_price: all.model_price,
             cache_share: all.cache_share.unwrap_or(0),

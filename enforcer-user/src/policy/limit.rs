@@ -7,6 +7,7 @@ mod raise;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 
 use enforcer_common::limit::{Shape, Window};
 use enforcer_common::{Meter, Period};
@@ -132,7 +133,7 @@ impl Quota {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Limits {
     /// `None` is `unlimited`, which overrides a default.
-    quotas: BTreeMap<LimitKey, Option<Quota>>,
+    quotas: Arc<BTreeMap<LimitKey, Option<Quota>>>,
     /// The same for `concurrency`, if it is named.
     concurrency: Option<Option<u64>>,
     pub(crate) caps: Caps,
@@ -153,7 +154,7 @@ impl Limits {
             limits.origins.note(entry.key, field.path());
             if let Some(key) = LimitKey::named(entry.key) {
                 let quota = (!unlimited).then(|| read_quota(&entry, key, default));
-                limits.quotas.insert(key, quota.transpose()?);
+                limits.quotas_mut().insert(key, quota.transpose()?);
             } else if entry.key == CONCURRENCY {
                 let most = (!unlimited).then(|| entry.parse(|t| read_amount(t, Meter::Requests)));
                 limits.concurrency = Some(most.transpose()?);
@@ -194,6 +195,16 @@ impl Limits {
             || conditional::KEYS.contains(&name)
     }
 
+    fn quotas_mut(&mut self) -> &mut BTreeMap<LimitKey, Option<Quota>> {
+        Arc::make_mut(&mut self.quotas)
+    }
+
+    pub(super) fn share_with(&mut self, other: &Self) {
+        if self.quotas == other.quotas {
+            self.quotas = Arc::clone(&other.quotas);
+        }
+    }
+
     pub(crate) fn iter(&self) -> impl Iterator<Item = (LimitKey, Quota)> {
         (self.quotas.iter()).filter_map(|(&key, &quota)| Some((key, quota?)))
     }
@@ -226,7 +237,7 @@ impl Limits {
     /// Dollars stay as they are, since no provider has a ceiling in those.
     pub(super) fn keep_to(&mut self, headroom: Portion) {
         let part = |whole: u64| headroom.of(whole).max(whole.min(1));
-        let scaled = self.quotas.iter_mut().filter(|(key, _)| key.meter != Meter::Usd);
+        let scaled = self.quotas_mut().iter_mut().filter(|(key, _)| key.meter != Meter::Usd);
         for quota in scaled.filter_map(|(_, quota)| quota.as_mut()) {
             (quota.rate, quota.burst) = (part(quota.rate), part(quota.burst));
         }
@@ -251,7 +262,7 @@ impl Limits {
     fn tighten_plainly(&mut self, bound: &Self) -> Vec<String> {
         let mut changed = Vec::new();
         for (key, bound) in bound.iter() {
-            let own = self.quotas.entry(key).or_default();
+            let own = self.quotas_mut().entry(key).or_default();
             let strict = own.map_or(bound, |own| own.within(bound));
             changed.extend((own.replace(strict) != Some(strict)).then(|| key.to_string()));
         }
@@ -267,7 +278,7 @@ impl Limits {
     pub(super) fn keep_shapes(&mut self, written: &Self) -> Vec<String> {
         let mut changed = Vec::new();
         for (key, written) in written.iter() {
-            if let Some(Some(own)) = self.quotas.get_mut(&key)
+            if let Some(Some(own)) = self.quotas_mut().get_mut(&key)
                 && own.shape(key) != written.shape(key)
             {
                 *own = Quota { rate: own.rate, burst: written.burst.min(own.rate), ..written };
@@ -278,13 +289,13 @@ impl Limits {
     }
 
     pub(super) fn set_default(&mut self, key: LimitKey, quota: Quota) {
-        self.quotas.entry(key).or_insert(Some(quota));
+        self.quotas_mut().entry(key).or_insert(Some(quota));
     }
 
     pub(super) fn overlay(&mut self, top: &Self) {
         self.overlay_conditional(top);
         self.origins.overlay(&top.origins);
-        self.quotas.extend(&top.quotas);
+        self.quotas_mut().extend(top.quotas.iter());
         self.caps.overlay(&top.caps);
         self.concurrency = top.concurrency.or(self.concurrency);
     }

@@ -53,7 +53,8 @@ impl Policy {
         for (name, entry) in entries.clone() {
             let settings = Settings::read(&entry, Some(self))?;
             owners.give(settings.claims(), &Scope::agent(&name), &entry)?;
-            let agent = self.settle(&name, &settings).map_err(|fault| entry.error(fault))?;
+            let mut agent = self.settle(&name, &settings).map_err(|fault| entry.error(fault))?;
+            self.agents.values().next_back().into_iter().for_each(|other| agent.share_with(other));
             self.users.note_agent(&name, &agent);
             agent.minimum.check_below(&agent.limits).map_err(|fault| entry.error(fault))?;
             self.agents.insert(name.clone(), agent.into());

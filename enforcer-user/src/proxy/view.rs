@@ -177,7 +177,7 @@ impl View {
                 tenant: Tenant(
                     directory.find(&tenant(name)).unwrap_or_else(|| id(Scope::agent(name))),
                 ),
-                tripwires: agent.tripwires,
+                tripwires: *agent.tripwires,
                 caps: Caps::default(),
                 crowds: Vec::new(),
             };

@@ -84,7 +84,7 @@ impl Limits {
     pub(super) fn overlay_conditional(&mut self, top: &Self) {
         for (condition, limits) in &mut self.conditional {
             if matches!(condition, Condition::During(_)) {
-                limits.quotas.retain(|key, _| !top.names(*key));
+                limits.quotas_mut().retain(|key, _| !top.names(*key));
                 limits.concurrency = limits.concurrency.filter(|_| top.concurrency.is_none());
             }
         }
@@ -107,7 +107,7 @@ impl Limits {
                 continue;
             }
             has_changed = true;
-            strict.quotas.retain(|key, _| changed.contains(&key.to_string()));
+            strict.quotas_mut().retain(|key, _| changed.contains(&key.to_string()));
             strict.concurrency =
                 strict.concurrency.filter(|_| changed.iter().any(|key| key == super::CONCURRENCY));
             self.conditional.entry(condition).or_default().overlay(&strict);

@@ -44,7 +44,7 @@ impl Limits {
                 self.concurrency = self.concurrency.map(|most| Some(most?.saturating_add(by)));
             }
             Raisable::Limit(key) => {
-                let Some(Some(quota)) = self.quotas.get_mut(&key) else { return };
+                let Some(Some(quota)) = self.quotas_mut().get_mut(&key) else { return };
                 let before = std::mem::replace(&mut quota.rate, 1);
                 let most = if quota.shape(key) == Shape::Window { Window::MAX_SIZE } else { MOST };
                 quota.rate = before.saturating_add(by).min(most);

@@ -41,7 +41,7 @@ fn a_breaker_is_adjusted_key_by_key_and_a_label_only_tightens() {
         "defaults: {mode: metered, breakers: {token-burn: {tokens: 1M}, failures: off}, limits: {depth: 2}}\n\
          agents: {a: {breakers: {token-burn: warn}}, b: {breakers: off}}",
     );
-    let (a, b) = (policy.agents["a"].tripwires, policy.agents["b"].tripwires);
+    let (a, b) = (*policy.agents["a"].tripwires, *policy.agents["b"].tripwires);
     let burn = a.of(Runaway::TokenBurn).unwrap();
     assert_eq!(
         (burn.action, burn.amount, a.of(Runaway::Failures), b.iter().count()),

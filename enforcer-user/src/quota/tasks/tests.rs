@@ -34,7 +34,7 @@ impl Agent {
             agent: name.clone(),
             circle: Scope::agent(name),
             tenant: Tenant(AccountId(name.as_str().as_bytes()[0].into())),
-            tripwires: agent.tripwires,
+            tripwires: *agent.tripwires,
             caps: Caps::default(),
             crowds: Vec::new(),
         };
