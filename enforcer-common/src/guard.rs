@@ -321,12 +321,12 @@ impl<W: Link> Frame<W> {
 }
 
 impl Conduit {
-    /// From a copy of one: whether a call has left on it, though no reply to its SYN was seen.
-    pub fn is_one_sided(bytes: &[u8]) -> bool {
+    /// From a copy of one: whether the reply to its SYN was seen. `None` before any call has left.
+    pub fn was_answered(bytes: &[u8]) -> Option<bool> {
         let is_set = |at| bytes.get(at) == Some(&1);
-        is_set(offset_of!(Self, has_dialled))
-            && !is_set(offset_of!(Self, is_answered))
-            && bytes.get(offset_of!(Self, flow)..).and_then(Flow::agent_in).is_some()
+        let has_called = is_set(offset_of!(Self, has_dialled))
+            && bytes.get(offset_of!(Self, flow)..).and_then(Flow::agent_in).is_some();
+        has_called.then(|| is_set(offset_of!(Self, is_answered)))
     }
 
     #[inline(always)]

@@ -129,7 +129,7 @@ fn judge_egress(ctx: &SkBuffContext) -> Result<Verdict, Fault> {
     }
     let flow = packet.flow(true).ok_or(Fault::NoMemory)?;
     let verdict = match flow.egress(&Kernel, &packet, now) {
-        Err(Fault::BadHeader) => return flow.egress_unread(&Kernel, &packet, now),
+        Err(Fault::BadHeader) => return flow::wrapped(&Kernel, &packet, now),
         verdict => verdict?,
     };
     Ok(ask_to_end(verdict, flow.agent(), flow, &packet))

@@ -339,16 +339,17 @@ fn a_guard_that_sees_no_replies_is_named() -> Result<()> {
     let guest = Guest::new(&sandbox, "a", 1)?;
     let status = || run(&mut sandbox.enforcer(&["status"]));
     drop(sandbox.enforce(&[], "agents: {a: {cgroup: ~/a}}")?);
-    assert_eq!(served_to(&sandbox, &guest, "frames", "")?, CALLS);
-    let daemon = sandbox.start_daemon()?;
-    assert!(!status()?.contains("not their replies"));
-    drop(daemon);
 
     // As where a network plug-in redirects them past it.
     sandbox.shell("rm pins/v1/guards/*-enforcer_to || tc filter del dev host1 egress")?;
     served_to(&sandbox, &guest, "frames", "")?;
-    let _daemon = sandbox.start_daemon()?;
+    let daemon = sandbox.start_daemon()?;
     assert_contains(&status()?, "the guard on host1 has seen calls but not their replies");
+
+    drop(daemon);
+    assert_eq!(served_to(&sandbox, &guest, "frames", "")?, CALLS);
+    let _daemon = sandbox.start_daemon()?;
+    assert!(!status()?.contains("not their replies"));
     Ok(())
 }
 

@@ -178,25 +178,18 @@ fn the_hosts_file_counts_while_dns_is_silent_or_not_set_up() -> Result<()> {
 
 #[test]
 #[ignore = "needs root, and a kernel with IPsec such as that of `cargo xtask vm`"]
-fn under_ipsec_the_address_decides() -> Result<()> {
+fn under_ipsec_only_a_limited_agent_is_refused() -> Result<()> {
     let sandbox = Sandbox::new()?;
-    let policy = format!("providers: {{house: {{hosts: [llm.example.com]}}}}\n{NOTHING}");
-    sandbox.resolve("llm.example.com", &["127.0.0.7"]);
-    let _daemon = sandbox.enforce(&["a", "free"], &policy)?;
+    let policy = "agents: {a: {cgroup: ~/a}, watched: {cgroup: ~/watched, dry-run: true}}";
+    let _daemon = sandbox.enforce(&["a", "watched"], policy)?;
     sandbox.shell(
         "echo 0 > /proc/sys/net/ipv4/conf/lo/disable_xfrm
-         for to in 127.0.0.7 127.0.0.8; do
-           ip xfrm state add src 127.0.0.1 dst $to proto ah spi 256 auth 'hmac(sha256)' secret
-           ip xfrm policy add dst $to dir out tmpl proto ah
-         done",
+         ip xfrm state add src 127.0.0.1 dst 127.0.0.7 proto ah spi 256 auth 'hmac(sha256)' secret
+         ip xfrm policy add dst 127.0.0.7 dir out tmpl proto ah",
     )?;
-    let call = |cgroup, name, address| {
-        outcomes(&sandbox, cgroup, &format!("--name {name} --address {address}"))
-    };
-    assert_eq!(call("free", "llm.example.com", "127.0.0.7")?, [OK]);
-    assert_eq!(call("a", "docs.example.com", "127.0.0.8")?, [OK]);
-    assert_ne!(call("a", "llm.example.com", "127.0.0.7")?, [OK]);
-    assert_eq!(sandbox.provider.tally("a").requests, 1);
-    assert!(!sandbox.shell("ip -s xfrm state")?.contains(" 0(packets)"), "IPsec was not used");
-    Ok(())
+    assert_eq!(outcomes(&sandbox, "watched", "--address 127.0.0.7")?, [OK]);
+    let mut call = sandbox.command("a", "curl");
+    assert!(!call.args(["--silent", "--max-time", "3", "http://127.0.0.7"]).status()?.success());
+    assert_eq!(sandbox.provider.accepted(), 1);
+    wait_for_log(&sandbox, "under IPsec")
 }

@@ -12,14 +12,14 @@ use core::mem::offset_of;
 use core::ops::ControlFlow::{Break, Continue};
 
 pub(crate) use stateless::listing;
-pub use stateless::{Destination, datagram};
+pub use stateless::{Destination, datagram, wrapped};
 pub use steer::Connect;
 pub(crate) use steer::Oversight;
 
 use self::steer::Steering;
 use crate::admit::Till;
 use crate::hello::Hello;
-use crate::packet::{Segment, TCP, Transport};
+use crate::packet::Segment;
 use crate::turns::{Replies, Requests, Side};
 use crate::{AccountId, Fault, Maps, Nanos, Seq, SocketState, Wire, Word};
 
@@ -173,23 +173,6 @@ impl Flow {
             Stage::Refused => Ok(Verdict::Refuse),
             _ => Ok(Verdict::Pass),
         }
-    }
-
-    /// Judges a packet of the socket's in which [`Self::egress`] has found no TCP. IPsec encrypts
-    /// before the hook runs, so only the socket's address is left to go by.
-    #[inline(always)]
-    pub fn egress_unread(
-        &self,
-        maps: &impl Maps,
-        wire: &impl Wire,
-        clock: impl FnOnce() -> Nanos,
-    ) -> Result<Verdict, Fault> {
-        if Transport::find(wire)?.protocol == TCP {
-            return Err(Fault::BadHeader);
-        }
-        let is_providers = matches!(self.stage, Stage::Opening | Stage::Open | Stage::Refused)
-            || listing(maps, wire.peer()).provider != AccountId::NONE;
-        if is_providers { stateless::refuse(maps, wire, clock) } else { Ok(Verdict::Pass) }
     }
 
     /// Judges a packet that the socket receives.

@@ -59,9 +59,24 @@ pub fn datagram(
     if is_refused { refuse(maps, wire, clock) } else { Ok(Verdict::Pass) }
 }
 
+/// Judges a packet of a TCP socket that has no readable TCP in it. IPsec encrypts before the hook
+/// runs, so it could carry any name.
+#[inline(always)]
+pub fn wrapped(
+    maps: &impl Maps,
+    wire: &impl Wire,
+    clock: impl FnOnce() -> Nanos,
+) -> Result<Verdict, Fault> {
+    if Transport::find(wire)?.protocol == TCP {
+        Err(Fault::BadHeader)
+    } else {
+        refuse(maps, wire, clock)
+    }
+}
+
 /// Refuses traffic that cannot be counted, unless its sender is not limited.
 #[inline(always)]
-pub(super) fn refuse(
+fn refuse(
     maps: &impl Maps,
     wire: &impl Wire,
     clock: impl FnOnce() -> Nanos,

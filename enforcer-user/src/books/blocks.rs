@@ -180,7 +180,7 @@ impl Block {
             Cause::QueueFull => return Ok(passing("too many calls are waiting already".into())),
             Cause::UnreadableHello => "a TLS hello could not be read",
             Cause::NotTcp => {
-                "QUIC or IPsec to a provider, TCP from a raw socket or in fragments, and frames that are not IP are refused"
+                "QUIC to a provider, TCP from a raw socket, in fragments or under IPsec, and frames that are not IP are refused"
             }
             Cause::NotAllowed => "a destination is not on the allowlist; `enforcer stats` lists it",
             Cause::CouldForge => {

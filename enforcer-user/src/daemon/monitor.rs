@@ -81,7 +81,7 @@ impl Monitors {
         for ((id, last), (scope, monitor)) in self.glances.iter_mut().zip(&mut self.all) {
             let account = records.account(*id)?;
             let glance = Glance::at(account, now.boot);
-            if last.replace(glance) == Some(glance) {
+            if *last == Some(glance) {
                 continue;
             }
             if monitor.run_breaker(account, outlets, &scope.name, now.boot) {
@@ -92,6 +92,7 @@ impl Monitors {
             let was_paused = std::mem::replace(&mut monitor.was_paused, glance.is_paused);
             let is_news = scope.kind == Kind::Agent && glance.is_paused && !was_paused;
             findings.newly_paused.extend(is_news.then_some(*id));
+            *last = Some(glance);
         }
         Ok(findings)
     }

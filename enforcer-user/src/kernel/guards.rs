@@ -151,13 +151,13 @@ impl Guards {
     /// Drops the connections that `is_dead` picks, and returns how many each agent has left.
     pub(crate) fn sweep(&mut self, is_dead: impl Fn(Summary) -> bool) -> BTreeMap<AccountId, u64> {
         let (mut left, mut seen) = (BTreeMap::new(), std::collections::HashSet::new());
+        let mut answered = BTreeMap::new();
         // The walk starts over whenever the kernel drops the entry that it stands on.
         let tuples = self.conduit_map.keys().flatten().take(4 * MAX_CONDUITS);
         for tuple in tuples.filter(|Plain(tuple)| seen.insert(*tuple)).collect::<Vec<_>>() {
             let conduit = self.conduit_map.get(&tuple, 0).ok();
-            if conduit.is_some_and(|bytes| Conduit::is_one_sided(&bytes)) {
-                self.one_sided
-                    .extend(self.posts.get(&tuple.0.interface).map(|_| tuple.0.interface));
+            if let Some(was) = conduit.and_then(|bytes| Conduit::was_answered(&bytes)) {
+                *answered.entry(tuple.0.interface).or_insert(false) |= was;
             }
             match conduit.and_then(|bytes| Plain::from_bytes(&bytes[..size_of::<Summary>()])) {
                 Some(summary)
@@ -168,6 +168,8 @@ impl Guards {
                 _ => drop(self.conduit_map.remove(&tuple)),
             }
         }
+        self.one_sided.extend(answered.keys().filter(|index| self.posts.contains_key(index)));
+        self.one_sided.retain(|index| answered.get(index) != Some(&true));
         left
     }
 

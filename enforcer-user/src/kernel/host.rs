@@ -34,11 +34,10 @@ pub(crate) fn require_root() -> Result<()> {
 
 /// The kernel's release, if it is new enough and its clock is this process's.
 pub(crate) fn require_kernel() -> Result<String> {
-    let release = nix::sys::utsname::uname()?.release().to_string_lossy().into_owned();
-    let version = KernelVersion::from_str(&release).map_err(anyhow::Error::msg)?;
+    let (release, version) = kernel()?;
     let (major, minor) = OLDEST;
     ensure!(
-        (version.major, version.minor) >= OLDEST,
+        version >= OLDEST,
         "this kernel is Linux {release}, and enforcer needs {major}.{minor} or later"
     );
     // The hooks' clock has no such offset, and the two share deadlines.
@@ -49,6 +48,13 @@ pub(crate) fn require_kernel() -> Result<String> {
         "this time namespace shifts the boot clock; run enforcer in the host's"
     );
     Ok(release)
+}
+
+/// Its release, and the major and minor version in that.
+pub(super) fn kernel() -> Result<(String, (u8, u8))> {
+    let release = nix::sys::utsname::uname()?.release().to_string_lossy().into_owned();
+    let version = KernelVersion::from_str(&release).map_err(anyhow::Error::msg)?;
+    Ok((release, (version.major, version.minor)))
 }
 
 /// Where cgroup v2 is mounted. On a hybrid host that is not `/sys/fs/cgroup` itself.

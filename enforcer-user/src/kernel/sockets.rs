@@ -26,8 +26,8 @@ use netlink_sys::protocols::NETLINK_SOCK_DIAG;
 use nix::libc::{ENOENT, ESTALE};
 use nix::sched::{CloneFlags, unshare};
 
-use super::Pins;
 use super::netlink::{Netlink, aside, emit, inside};
+use super::{Pins, host};
 
 // The attributes for socket storage, from `linux/inet_diag.h` and `linux/sock_diag.h`.
 const REQUEST_STORAGES: u16 = 2;
@@ -59,12 +59,11 @@ impl Sockets {
 
     /// Returns false if the socket is not in this namespace, or is already gone.
     pub(crate) fn end(&self, socket: &Event) -> Result<bool> {
-        let (id, mut is_orphan) = (socket_id(socket), false);
+        let (id, mut leaks) = (socket_id(socket), false);
         let found = self.ask_about(SOCK_DIAG_BY_FAMILY, id.clone(), |reply| {
-            is_orphan =
-                matches!(reply, SockDiagMessage::InetResponse(it) if is_orphaned(&it.header));
+            leaks = matches!(reply, SockDiagMessage::InetResponse(it) if would_leak(&it.header));
         })?;
-        Ok(found && (is_orphan || self.destroy(id)?))
+        Ok(found && (leaks || self.destroy(id)?))
     }
 
     /// Ends the agent's connections to providers, also those on which nothing moves. Each socket's
@@ -80,7 +79,7 @@ impl Sockets {
             let request = [about(everything), emit(&storages)].concat();
             self.0.ask(SOCK_DIAG_BY_FAMILY, NLM_F_DUMP, &request, |reply| {
                 if let SockDiagMessage::InetResponse(socket) = reply
-                    && !is_orphaned(&socket.header)
+                    && !would_leak(&socket.header)
                     && socket.nlas.iter().find_map(agent_of) == Some(agent)
                 {
                     found.push(socket.header.socket_id);
@@ -108,10 +107,12 @@ impl Sockets {
     }
 }
 
-/// One that its program has closed is left to TCP's timer. Before Linux 6.11 it would never be
-/// freed once destroyed: <https://git.kernel.org/linus/bac76cf89816>.
-fn is_orphaned(socket: &InetResponseHeader) -> bool {
-    socket.inode == 0 && matches!(socket.state, TCP_FIN_WAIT1 | TCP_CLOSING | TCP_LAST_ACK)
+/// Before Linux 6.11 one that its program has closed is never freed once destroyed, so it is left to
+/// TCP's timer: <https://git.kernel.org/linus/bac76cf89816>.
+fn would_leak(socket: &InetResponseHeader) -> bool {
+    socket.inode == 0
+        && matches!(socket.state, TCP_FIN_WAIT1 | TCP_CLOSING | TCP_LAST_ACK)
+        && host::kernel().is_ok_and(|(_, version)| version < (6, 11))
 }
 
 fn about(socket_id: SocketId) -> Vec<u8> {

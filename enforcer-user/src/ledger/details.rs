@@ -89,8 +89,10 @@ impl Ledger {
         };
         let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_READERS);
         std::thread::scope(|scope| {
-            let readers = Vec::from_iter((0..threads).map(|_| scope.spawn(read)));
-            readers.into_iter().try_for_each(|it| it.join().ok().context("a reader has failed")?)
+            let start = |_| std::thread::Builder::new().spawn_scoped(scope, read).ok();
+            let others = Vec::from_iter((1..threads).filter_map(start));
+            read()?;
+            others.into_iter().try_for_each(|it| it.join().ok().context("a reader has failed")?)
         })
     }
 

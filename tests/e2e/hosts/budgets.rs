@@ -336,7 +336,8 @@ fn a_backup_that_is_restored_after_an_empty_store_and_a_restart_counts_nothing_t
     await_log(&node, "the store has lost data")?;
     spend(&node, 1.0)?;
     exhaust(&[&node])?;
-    // The lease in the backup may stay claimed. Counting the 80 calls twice would leave $0.66.
+    // The lease in the backup may stay claimed. It was at most an eighth of the dollar, with holds
+    // for the calls under way. Counting the 80 calls twice would leave $0.66.
     assert_billed(&sandbox, 0.85..=1.0);
     Ok(())
 }

@@ -12,7 +12,7 @@ pub(super) const NGINX_PORT: &str = "4443";
 pub(super) const LITELLM_PORT: &str = "4000";
 
 const NGINX: &str = "\
-daemon off; pid nginx.pid; worker_processes auto;
+daemon off; pid nginx.pid;
 events { worker_connections 1024; }
 http {
   access_log off; keepalive_requests 100000000; client_body_buffer_size 64k;
@@ -37,7 +37,7 @@ pub(super) fn start_nginx(sandbox: &Sandbox) -> Result<()> {
     fs::write(sandbox.path("leaf.pem"), leaf.pem() + &key.serialize_pem())?;
     let roots = [fs::read(sandbox.path("ca.pem"))?, fs::read(sandbox.path("peers.pem"))?];
     fs::write(sandbox.path("ca.pem"), roots.concat())?;
-    fs::write(sandbox.path("nginx.conf"), NGINX)?;
+    fs::write(sandbox.path("nginx.conf"), format!("worker_processes {};\n{NGINX}", workers()?))?;
     let mut nginx = sandbox.command("free", "nginx");
     nginx.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(sandbox.path("")).spawn()?;
     wait_until_up(NGINX_PORT)
@@ -46,10 +46,7 @@ pub(super) fn start_nginx(sandbox: &Sandbox) -> Result<()> {
 /// The same, with nginx's certificate. It works on for a while after its last call, so it goes last.
 pub(super) fn start_litellm(sandbox: &Sandbox, key: &str) -> Result<()> {
     fs::write(sandbox.path("litellm.yaml"), LITELLM)?;
-    let (workers, log) = (
-        std::thread::available_parallelism()?.to_string(),
-        fs::File::create(sandbox.path("litellm.log"))?,
-    );
+    let (workers, log) = (workers()?.to_string(), fs::File::create(sandbox.path("litellm.log"))?);
     let mut litellm = sandbox.command("free", venv().join("litellm/bin/litellm"));
     litellm.args(["--config", "litellm.yaml", "--port", LITELLM_PORT, "--num_workers", &workers]);
     litellm.args(["--ssl_certfile_path", "leaf.pem", "--ssl_keyfile_path", "leaf.pem"]);
@@ -63,6 +60,11 @@ pub(super) fn start_litellm(sandbox: &Sandbox, key: &str) -> Result<()> {
 
     let log = || fs::read_to_string(sandbox.path("litellm.log")).unwrap_or_default();
     wait_until_up(LITELLM_PORT).with_context(log)
+}
+
+/// As many as the daemon has threads.
+fn workers() -> Result<usize> {
+    Ok(std::thread::available_parallelism()?.get().min(8))
 }
 
 fn wait_until_up(port: &str) -> Result<()> {

@@ -13,7 +13,8 @@ use nix::sys::signal::Signal;
 use super::kernel::{on_one_core, rates};
 use super::table::{Row, Target};
 
-const IDLE: Duration = Duration::from_secs(4);
+/// Each of the daemon's periodic jobs runs within this time.
+const IDLE: Duration = Duration::from_secs(30);
 
 pub(super) fn run() -> Result<Vec<Row>> {
     let sandbox = on_one_core()?;
@@ -96,8 +97,8 @@ fn ten_thousand(sandbox: &Sandbox) -> Result<Vec<Row>> {
 
     let reloads =
         (101..106).map(|rate| reload(sandbox, &daemon, rate)).collect::<Result<Vec<_>>>()?;
-    std::thread::sleep(IDLE);
-    let idle = (0..5).map(|_| idle(&daemon)).collect::<Result<Vec<_>>>()?;
+    std::thread::sleep(Duration::from_secs(6));
+    let idle = (0..3).map(|_| idle(&daemon)).collect::<Result<Vec<_>>>()?;
     let megabytes = resident_kb(&daemon)? as f64 * 1024.0 / 1e6;
     Ok(vec![
         Row::beside(
@@ -127,9 +128,12 @@ fn reload(sandbox: &Sandbox, daemon: &Daemon, rate: u32) -> Result<f64> {
 
 /// In per cent of a core.
 fn idle(daemon: &Daemon) -> Result<f64> {
-    let busy = || {
-        let text = fs::read_to_string(format!("/proc/{}/schedstat", daemon.pid()))?;
+    let of_thread = |thread: std::io::Result<fs::DirEntry>| {
+        let text = fs::read_to_string(thread?.path().join("schedstat"))?;
         anyhow::Ok(text.split(' ').next().context("no schedstat")?.parse::<f64>()?)
+    };
+    let busy = || {
+        fs::read_dir(format!("/proc/{}/task", daemon.pid()))?.map(of_thread).sum::<Result<f64>>()
     };
     let before = busy()?;
     std::thread::sleep(IDLE);

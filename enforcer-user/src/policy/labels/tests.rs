@@ -124,7 +124,7 @@ fn a_label_loosens_only_as_far_as_the_ceiling() {
             matches!(&ruling.faults[..], [one] if one.starts_with(&format!("enforcer/{key} asks for more"))),
             "{ruling:?}"
         );
-        let mut agent = ruling.agent;
+        let mut agent = (*ruling.agent).clone();
         assert!(
             policy().tighten(&plain.name, &mut agent, &plain.agent).unwrap().is_empty()
                 && ruling.sidecars.is_empty()
