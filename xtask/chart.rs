@@ -98,7 +98,7 @@ pub(crate) fn helm(sh: &Shell) -> Result<PathBuf> {
     if let Some(helm) = on_path.chain([own.join("bin/helm")]).find(is_right) {
         return Ok(helm);
     }
-    crate::from_conda(sh, &[&format!("kubernetes-helm={HELM}")], &own)?;
+    setup::from_conda(sh, &[&format!("kubernetes-helm={HELM}")], &own)?;
     Ok(own.join("bin/helm"))
 }
 

@@ -29,7 +29,7 @@ pub(crate) fn cargo<'a>(sh: &'a Shell, subcommand: &str) -> Result<Cmd<'a>> {
     let _toolchain = toolchain(sh)?.map(|name| sh.push_env("RUSTUP_TOOLCHAIN", name));
     let sysroot = PathBuf::from(cmd!(sh, "rustc --print sysroot").read()?);
     rust_source(sh, &sysroot)?;
-    let tools = target(sh).join("tools");
+    let tools = target(sh).join("tools").join(LINKER);
     if !tools.join("bin/bpf-linker").exists() {
         // LLVM does the work, so optimising the linker itself would only take time.
         let install = cmd!(sh, "cargo install bpf-linker@{LINKER} --locked --root {tools}");
@@ -65,8 +65,7 @@ fn rust_source(sh: &Shell, sysroot: &Path) -> Result<()> {
     {
         return Ok(());
     }
-    ensure!(setup::has(sh, "micromamba"), "install the rust-src component of Rust {RUST}");
     let prefix = target(sh).join("rust-src");
-    cmd!(sh, "micromamba create --yes --quiet --no-deps --prefix {prefix} --channel conda-forge rust-src={RUST}").run()?;
+    setup::from_conda(sh, &[&format!("rust-src={RUST}")], &prefix)?;
     Ok(cmd!(sh, "cp -r {prefix}/lib/rustlib/src {rustlib}").run()?)
 }

@@ -14,7 +14,7 @@ mod vm;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result};
 use clap::Parser;
 use xshell::{Shell, cmd};
 
@@ -223,12 +223,6 @@ fn simulate(sh: &Shell) -> Result<()> {
     let built = Built::by(cmd!(sh, "cargo test --locked --workspace --lib --no-run"))?;
     let only = ["fleet::simulation", "--nocapture", "--test-threads=1"].map(String::from);
     root::test(sh, &built.executable("enforcer_user")?, &only, None)
-}
-
-/// Unpacks packages of conda-forge, without what they depend on.
-fn from_conda(sh: &Shell, packages: &[&str], prefix: &Path) -> Result<()> {
-    ensure!(setup::has(sh, "micromamba"), "this needs micromamba, to fetch {}", packages.join(" "));
-    Ok(cmd!(sh, "micromamba create --yes --quiet --no-deps --prefix {prefix} --channel conda-forge {packages...}").run()?)
 }
 
 fn workspace() -> Result<&'static Path> {

@@ -115,11 +115,7 @@ fn runtimes(sh: &Shell) -> Result<()> {
         unpack(sh, &packages, &debian)?;
     }
     if !conda.join("bin/kube-apiserver").exists() {
-        ensure!(
-            has(sh, "micromamba"),
-            "the tests need micromamba, to fetch Kubernetes and Compose"
-        );
-        cmd!(sh, "micromamba create --yes --quiet --no-deps --prefix {conda} --channel conda-forge {FROM_CONDA...}").run()?;
+        from_conda(sh, &FROM_CONDA, &conda)?;
     }
     Ok(())
 }
@@ -160,11 +156,7 @@ fn recent_go(sh: &Shell) -> Result<PathBuf> {
     }
     let prefix = target(sh).join("go");
     if !prefix.join("bin/go").exists() {
-        ensure!(
-            has(sh, "micromamba"),
-            "the tests need Go 1.24 or later, or micromamba to fetch it"
-        );
-        cmd!(sh, "micromamba create --yes --quiet --no-deps --prefix {prefix} --channel conda-forge go>=1.24").run()?;
+        from_conda(sh, &["go>=1.24"], &prefix)?;
     }
     Ok(prefix.join("bin/go"))
 }
@@ -187,6 +179,12 @@ pub(crate) fn nginx(sh: &Shell) -> Result<PathBuf> {
         unpack(sh, &["nginx"], &unpacked)?;
     }
     Ok(unpacked.join("usr/sbin"))
+}
+
+/// Unpacks packages of conda-forge, without what they depend on.
+pub(crate) fn from_conda(sh: &Shell, packages: &[&str], prefix: &Path) -> Result<()> {
+    ensure!(has(sh, "micromamba"), "this needs micromamba, to fetch {}", packages.join(" "));
+    Ok(cmd!(sh, "micromamba create --yes --quiet --no-deps --prefix {prefix} --channel conda-forge {packages...}").run()?)
 }
 
 pub(crate) fn unpack(sh: &Shell, packages: &[&str], folder: &Path) -> Result<()> {

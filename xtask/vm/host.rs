@@ -21,7 +21,7 @@ pub(crate) fn kubernetes(sh: &Shell, series: &str) -> Result<()> {
     let (guest, folder) = (Guest::unpack(sh, series)?, target(sh).join("vm/kubernetes"));
     let (conda, debian) = (folder.join("conda"), folder.join("debian"));
     if !conda.join("bin/kubelet").exists() {
-        crate::from_conda(sh, &FROM_CONDA, &conda)?;
+        setup::from_conda(sh, &FROM_CONDA, &conda)?;
     }
     if !debian.exists() {
         setup::update_package_lists(sh)?;
