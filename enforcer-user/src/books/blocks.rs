@@ -8,7 +8,7 @@ use jiff::{RoundMode, Timestamp, TimestampRound, Unit};
 use serde::{Deserialize, Serialize};
 
 use crate::kernel::Records;
-use crate::policy::{Kind, Name, Scope, show_amount};
+use crate::policy::{Kind, LimitKey, Name, Scope, show_amount};
 use crate::provider::Why;
 use crate::quota::{Now, applied};
 use crate::text;
@@ -129,26 +129,21 @@ impl Block {
         let message = match cause {
             Cause::Limit(id) => return Self::by_limit(records, account, id, until, now),
             Cause::Holds(id) => {
-                let limit = records.limit(id)?;
-                let (key, scope) = (Records::key_of(limit), scope_of(records, limit)?);
-                let rate = show_amount(limit.rate.get(), key.meter);
+                let (key, rate, scope) = describe(records, records.limit(id)?)?;
                 let message = format!(
                     "what is left of {key} {rate} of {scope} is set aside for calls under way"
                 );
                 return Ok(passing(message).about(key, scope));
             }
             Cause::Share(id) => {
-                let limit = records.limit(id)?;
-                let (key, scope) = (Records::key_of(limit), scope_of(records, limit)?);
-                let rate = show_amount(limit.rate.get(), key.meter);
+                let (key, rate, scope) = describe(records, records.limit(id)?)?;
                 let message = format!(
                     "it has had its share of {key} {rate} of {scope}, and the rest is kept for other agents"
                 );
                 return Ok(passing(message).about(key, scope));
             }
             Cause::Lease(id) => {
-                let limit = records.limit(id)?;
-                let (key, scope) = (Records::key_of(limit), scope_of(records, limit)?);
+                let (key, _, scope) = describe(records, records.limit(id)?)?;
                 let message = format!("this host waits for a larger lease of {key} of {scope}");
                 return Ok(passing(message).about(key, scope));
             }
@@ -261,8 +256,7 @@ impl Block {
     ) -> Result<Self> {
         const TOO_LITTLE: &str = "less than the call could cost; a lower output limit needs less";
         let limit = records.limit(id)?;
-        let (key, scope) = (Records::key_of(limit), scope_of(records, limit)?);
-        let rate = show_amount(limit.rate.get(), key.meter);
+        let (key, rate, scope) = describe(records, limit)?;
         let is_held = key.meter.is_estimated() && account.mode().is_metered();
         let estimated =
             if key.meter.is_estimated() && !is_held { ", as estimated from bytes" } else { "" };
@@ -308,6 +302,12 @@ impl Block {
             store_unreachable: false,
         }
     }
+}
+
+/// Its key, its rate and its scope.
+fn describe(records: &Records, limit: &Limit) -> Result<(LimitKey, String, String)> {
+    let key = Records::key_of(limit);
+    Ok((key, show_amount(limit.rate.get(), key.meter), scope_of(records, limit)?))
 }
 
 pub(super) fn scope_of(records: &Records, limit: &Limit) -> Result<String> {

@@ -11,6 +11,7 @@ mod in_step;
 mod leases;
 mod merge;
 mod pauses;
+mod provision;
 mod reclaim;
 mod shared;
 mod stats;

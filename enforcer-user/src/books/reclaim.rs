@@ -56,7 +56,7 @@ impl Accounts {
     /// Only once its limits have recovered, so that coming back gives no fresh burst.
     fn is_spent(&self, scope: &Scope, id: AccountId, is_crowded: bool, now: Now) -> Result<bool> {
         let account = self.records.account(id)?;
-        let agent = scope.as_purse().map_or_else(|| scope.name.clone(), |(agent, _)| agent);
+        let agent = scope.caller().unwrap_or_else(|| scope.name.clone());
         let is_fleeting = match scope.kind {
             Kind::Agent => self.fleeting.contains(&agent),
             Kind::Purse => self.directory.find(&Scope::agent(&agent)).is_none(),

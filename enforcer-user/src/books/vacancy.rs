@@ -28,7 +28,7 @@ impl Accounts {
     pub(crate) fn vacancy(&self) -> Result<Vacancy<'_>> {
         let mut taken = BTreeMap::<_, Places>::new();
         for (scope, &id) in self.directory.accounts() {
-            let agent = scope.as_purse().map_or_else(|| scope.name.clone(), |(agent, _)| agent);
+            let agent = scope.caller().unwrap_or_else(|| scope.name.clone());
             if let Some(namespace) = agent.namespace() {
                 let places = taken.entry(namespace).or_default();
                 *places = places.plus(Directory::places_of(&self.records, id)?);

@@ -1,7 +1,6 @@
 //! Tells the kernel what each allowlist admits, and keeps what it has learned from DNS in bounds.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::hash::{BuildHasher as _, BuildHasherDefault, DefaultHasher};
 use std::net::IpAddr;
 
 use anyhow::{Context as _, Result};
@@ -16,6 +15,7 @@ use super::providers::EVERY_PORT;
 use super::{Answers, Providers, Strays, dns};
 use crate::kernel::{ListingKey, Lists, Pins, Records};
 use crate::policy::{Agent, Allowlist, NameTable, Policy};
+use crate::quota::hash_of;
 
 /// Some clients never look a name up twice. The daemon does, so its own findings go sooner.
 const KEPT: Nanos = Nanos::from_secs(24 * 3600);
@@ -72,12 +72,11 @@ impl Fences {
         }
         self.refresh(records, now)?;
 
-        let stamp = BuildHasherDefault::<DefaultHasher>::default();
         let known = providers.iter().map(|(_, p)| (&p.hosts, &p.addresses, &p.ports));
-        let shared = stamp.hash_one((known.collect::<Vec<_>>(), &policy.direct));
+        let shared = hash_of((known.collect::<Vec<_>>(), &policy.direct));
         for &(id, agent) in agents {
             let terms = (shared, &agent.allowlist, agent.mode.is_metered(), agent.dry_run);
-            let fence = agent.allowlist.as_ref().map_or(0, |_| stamp.hash_one(terms) as u32 | 1);
+            let fence = agent.allowlist.as_ref().map_or(0, |_| hash_of(terms) as u32 | 1);
             records.account(id)?.fence.set(fence);
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! Deletes history that is older than the policy's `retention`. Totals and budgets lose nothing.
+//! Deletes history that is older than the policy's `retention`. Budgets and agents' totals lose nothing.
 
 use anyhow::Result;
 use jiff::civil::Date;

@@ -1,7 +1,6 @@
 //! One try at a call: admitted, sent, and answered as far as the head of its reply.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context as _, anyhow};
@@ -14,15 +13,15 @@ use tokio::time::timeout;
 
 use super::body::{Flight, Metered};
 use super::caller::Caller;
-use super::exchange::{Reply, size_of_headers, strip, whole};
+use super::calls::InCall;
+use super::message::{Reply, is_heavy, size_of_headers, strip, whole};
 use super::payer::{Payer, Want};
 use super::room::Share;
-use super::session::Session;
+use super::session::{Fare, Session};
 use super::step::Step;
-use super::stream::InCall;
 use super::tab::Tab;
 use super::upstream::{Outgoing, Sender};
-use super::{LARGE, PATIENCE, patiently};
+use super::{PATIENCE, patiently};
 use crate::provider::{Pushback, RETRY_AFTER_MS, Reader, Refusal, Request, SHOULD_RETRY};
 
 const LARGEST_ERROR: usize = 1 << 20;
@@ -53,7 +52,7 @@ pub(super) struct Failure {
 
 impl Draft {
     pub(super) fn is_heavy(&self) -> bool {
-        self.body.len() > LARGE || self.head.headers.contains_key(header::CONTENT_ENCODING)
+        is_heavy(&self.head, &self.body)
     }
 
     pub(super) fn want(&self) -> Want {
@@ -80,10 +79,11 @@ pub(super) struct Attempt<'a> {
 impl Attempt<'_> {
     /// The connection is charged with the first of its calls that is admitted.
     pub(super) async fn admit(self, want: Want) -> Result<Tab, Refusal> {
-        let opens_a_connection = !self.session.is_paid.swap(true, Relaxed);
-        self.payer.open(Want { opens_a_connection, ..want }).await.inspect_err(|_| {
-            self.session.is_paid.fetch_and(!opens_a_connection, Relaxed);
-        })
+        let fare = Fare::claim(&self.session.is_paid);
+        self.payer
+            .open(Want { opens_a_connection: fare.is_due(), ..want })
+            .await
+            .inspect(|_| fare.pay())
     }
 
     /// `in_call` is kept until the reply has ended.

@@ -8,9 +8,9 @@ use bytes::Bytes;
 use http::StatusCode;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 
+use super::calls::InCall;
 use super::room::Share;
 use super::session::Session;
-use super::stream::InCall;
 use super::tab::Tab;
 use super::upstream::Sender;
 use super::{LARGE, patiently};

@@ -19,10 +19,10 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::attempt::{Attempt, Draft, Sent};
-use super::exchange::{Reply, whole};
+use super::calls::InCall;
+use super::message::{Reply, whole};
 use super::payer::Payer;
 use super::session::Session;
-use super::stream::InCall;
 use super::{PATIENCE, Shared, caller, patiently};
 use crate::provider::{Kind, Refusal, Texts};
 

@@ -5,44 +5,28 @@ use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use enforcer_common::account::{Cause, Counter};
-use http::header::{self, HeaderName};
 use http::request::Parts;
-use http::uri::Authority;
-use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
-use http_body_util::{BodyExt as _, Either, Full};
+use http::{HeaderMap, Method, StatusCode};
+use http_body_util::BodyExt as _;
 use hyper::body::{Body as _, Incoming};
 use tokio::time::{Instant, timeout_at};
 
 use super::attempt::{Attempt, Draft, Sent};
-use super::body::Metered;
 use super::caller::Caller;
+use super::calls::InCall;
+use super::message::{Reply, hosts_of, is_heavy, outdated, refuse};
 use super::payer::Payer;
 use super::room::Share;
-use super::session::{Session, bare_host};
+use super::session::Session;
 use super::step::Step;
-use super::stream::InCall;
-use super::upstream::Streamed;
 use super::view::Seller;
-use super::{LARGE, PATIENCE, parking, patiently, retry, socket};
-use crate::provider::{Format, Kind, Refusal, Request, Why, path_of};
+use super::{PATIENCE, parking, patiently, retry, socket};
+use crate::provider::{Kind, Refusal, Request, Why, path_of};
 use crate::quota::Ending;
 
 /// Anthropic's batches, the largest bodies that a provider takes as JSON, may be 256 MB.
 const LARGEST_BODY: usize = 256 << 20;
 const SLOWEST_BYTES_A_SECOND: u64 = 16 * 1024;
-
-/// These are about one connection. `alt-svc` would send the client to QUIC, which is refused.
-const NOT_FORWARDED: [HeaderName; 7] = [
-    header::CONNECTION,
-    header::TRANSFER_ENCODING,
-    header::UPGRADE,
-    header::EXPECT,
-    header::ALT_SVC,
-    HeaderName::from_static("keep-alive"),
-    HeaderName::from_static("proxy-connection"),
-];
-
-pub(super) type Reply = Response<Either<Metered, Streamed>>;
 
 pub(super) async fn answer(
     session: Arc<Session>,
@@ -59,29 +43,6 @@ pub(super) async fn answer(
     reply.unwrap_or_else(|refusal| refuse(&refusal, format, is_grpc))
 }
 
-pub(super) fn refuse(refusal: &Refusal, format: &dyn Format, is_grpc: bool) -> Reply {
-    let reply = refusal.answer(format, is_grpc).map(whole);
-    if refusal.is_error() { closing(reply) } else { reply }
-}
-
-/// The client tries again, on a connection that is judged by the new policy.
-pub(super) fn outdated() -> Reply {
-    let mut gone = closing(Response::new(whole(String::new())));
-    *gone.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
-    gone
-}
-
-pub(super) fn whole(body: impl Into<Bytes>) -> Either<Metered, Streamed> {
-    Either::Right(Full::new(body.into()).map_err(|never| match never {}).boxed_unsync())
-}
-
-/// Each host that a request names. `None` is one that cannot be read.
-pub(super) fn hosts_of(head: &Parts) -> impl Iterator<Item = Option<String>> {
-    let headers = head.headers.get_all(header::HOST).iter();
-    let hosts = headers.map(|host| Authority::try_from(host.as_bytes()).ok());
-    hosts.chain(head.uri.authority().cloned().map(Some)).map(|host| host.as_ref().map(bare_host))
-}
-
 #[derive(Clone, Copy)]
 struct Exchange<'a> {
     session: &'a Arc<Session>,
@@ -94,7 +55,7 @@ impl Exchange<'_> {
         self.check_target(&head)?;
         let mut share = Share::of(&session.tenancy.room, &session.shared.room);
         let body = self.read_body(body, &mut share).await?;
-        let is_heavy = body.len() > LARGE || head.headers.contains_key(header::CONTENT_ENCODING);
+        let is_heavy = is_heavy(&head, &body);
         let turn = if is_heavy { session.tenancy.turn.acquire().await.ok() } else { None };
         let mut request = patiently(is_heavy, || Request::read(payer.seller.api, &head, &body))
             .map_err(|(status, why)| self.reject(status, why))?;
@@ -249,21 +210,4 @@ fn is_a_retry(headers: &HeaderMap) -> bool {
     let attempt = text("amz-sdk-request").into_iter().flat_map(|it| it.split(';'));
     text("x-stainless-retry-count").is_some_and(|count| count != "0")
         || attempt.filter_map(|it| it.trim().strip_prefix("attempt=")).any(|it| it != "1")
-}
-
-pub(super) fn strip(headers: &mut HeaderMap) {
-    for name in NOT_FORWARDED {
-        headers.remove(name);
-    }
-}
-
-/// As HTTP/1 would write them.
-pub(super) fn size_of_headers(headers: &HeaderMap) -> usize {
-    headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 4).sum()
-}
-
-/// hyper leaves this header out over HTTP/2.
-fn closing(mut reply: Reply) -> Reply {
-    reply.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
-    reply
 }

@@ -8,12 +8,15 @@ mod attempt;
 mod authority;
 mod body;
 mod caller;
+mod calls;
 mod coalesce;
 mod denial;
 mod exchange;
+mod files;
 mod greeting;
 mod hearing;
 mod listeners;
+mod message;
 mod opening;
 mod parking;
 mod payer;
@@ -50,19 +53,20 @@ use tokio::sync::{Notify, mpsc, watch};
 use tracing::warn;
 
 pub(crate) use authority::{Authority, system_roots_pem};
+pub(crate) use files::Files;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) use opening::Opening;
 pub(crate) use scopes::{Application, Opened};
 pub(crate) use teller::Teller;
 pub(crate) use trust::Trust;
-pub(crate) use view::{Files, View};
+pub(crate) use view::View;
 
+use self::calls::Calls;
 use self::coalesce::Gatherings;
 use self::listeners::Listeners;
 use self::room::Room;
 use self::scopes::Scopes;
 use self::step::Roster;
-use self::stream::Calls;
 use crate::kernel::{Directory, Pins, Steering, host};
 use crate::parked::Lot;
 use crate::policy::Name;

@@ -2,7 +2,7 @@
 
 use http::uri::Authority;
 
-use super::session::bare_host;
+use super::message::bare_host;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Opening {

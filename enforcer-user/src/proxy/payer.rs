@@ -1,14 +1,14 @@
 //! Finds a call's scopes and price, and has it admitted.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use enforcer_common::{AccountId, Nanos};
 use http::StatusCode;
 
 use super::caller::Caller;
-use super::session::Session;
+use super::session::{Fare, Session};
 use super::step::{Stake, Step};
 use super::tab::Tab;
 use super::teller::Admitted;
@@ -92,9 +92,9 @@ impl<'a> Payer<'a> {
         let asked = call.bound.output_limit;
         let stake = step.try_stake(&mut call).ok().filter(|_| call.bound.output_limit == asked);
         let Some(stake) = stake else { return false };
-        let connection = !is_paid.swap(true, Relaxed);
-        let rider = self.shared.teller.board(Call { connection, ..call.riding() });
-        is_paid.fetch_and(rider.is_some() || !connection, Relaxed);
+        let fare = Fare::claim(is_paid);
+        let rider = self.shared.teller.board(Call { connection: fare.is_due(), ..call.riding() });
+        let rider = rider.inspect(|_| fare.pay());
         rider.map(|rider| tab.take_along(rider, stake)).is_some()
     }
 

@@ -4,7 +4,6 @@
 use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -21,12 +20,12 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, Sleep, sleep_until, timeout_at};
 
 use super::caller::{Caller, lineage_in};
+use super::calls::InCall;
 use super::denial;
-use super::exchange::{Reply, hosts_of, outdated, refuse, size_of_headers, strip, whole};
+use super::message::{Reply, hosts_of, outdated, refuse, size_of_headers, strip, whole};
 use super::payer::Payer;
-use super::session::Session;
+use super::session::{Fare, Session};
 use super::step::Step;
-use super::stream::InCall;
 use super::teller::Admitted;
 use super::upstream::{Outgoing, Sender, Streamed};
 use super::view::{Terms, View};
@@ -125,12 +124,12 @@ async fn admit(
     let (step, verdict) =
         Step::begin(payer, &Caller { lineage, ..Caller::default() }, &Order::default(), None);
     verdict?;
-    let connection = !session.is_paid.swap(true, Relaxed);
+    let fare = Fare::claim(&session.is_paid);
     let call = Call {
         agent: purse,
         provider: tool,
         priority: agent.priority,
-        connection,
+        connection: fare.is_due(),
         bytes: (head.uri.path().len() + size_of_headers(&head.headers)) as u64,
         max_wait: agent.max_wait.into(),
         ..Call::default()
@@ -138,13 +137,9 @@ async fn admit(
     let admitted = step.unless_stopped(teller.admit(call)).await;
     let admitted = admitted
         .and_then(|it| it.map_err(|denial| denial::refusal(&teller.records, purse, name, denial)));
-    match admitted {
-        Ok(admitted) => Ok(Some((admitted, step))),
-        Err(refusal) => {
-            session.is_paid.fetch_and(!connection, Relaxed);
-            Err(step.refuse(refusal))
-        }
-    }
+    let admitted = admitted.map_err(|refusal| step.refuse(refusal))?;
+    fare.pay();
+    Ok(Some((admitted, step)))
 }
 
 /// What a call holds until its reply has ended.

@@ -6,8 +6,8 @@ use bytes::Bytes;
 use http::{HeaderValue, StatusCode, Uri};
 
 use super::attempt::{Attempt, Draft, Failure, Sent};
+use super::calls::InCall;
 use super::payer::{Payer, Want};
-use super::stream::InCall;
 use super::{coalesce, patiently, vet};
 use crate::kernel::host;
 use crate::provider::{Kind, Refusal, Request, SHOULD_RETRY};

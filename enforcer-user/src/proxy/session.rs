@@ -10,7 +10,6 @@ use anyhow::Context as _;
 use enforcer_common::AccountId;
 use enforcer_common::account::{Cause, Counter};
 use futures_util::FutureExt as _;
-use http::uri::Authority;
 use http::{HeaderValue, StatusCode, header};
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
@@ -23,7 +22,8 @@ use tokio::time::timeout;
 use tokio_rustls::LazyConfigAcceptor;
 use tokio_rustls::server::TlsStream;
 
-use super::stream::{Calls, Paced, Rewound};
+use super::calls::Calls;
+use super::stream::{Paced, Rewound};
 use super::upstream::{Upstream, Way};
 use super::view::Tenancy;
 use super::{PARTING_IDLE, PATIENCE, Shared, Trust, exchange, relay};
@@ -59,6 +59,30 @@ pub(super) struct Session {
     pub(super) upstream: Upstream,
     /// The connection is charged with its first call that is admitted.
     pub(super) is_paid: AtomicBool,
+}
+
+/// One call's claim to pay for its connection. It is given back if it is dropped, as when a client
+/// cancels a call that waits.
+pub(super) struct Fare<'a>(Option<&'a AtomicBool>);
+
+impl<'a> Fare<'a> {
+    pub(super) fn claim(is_paid: &'a AtomicBool) -> Self {
+        Self((!is_paid.swap(true, Relaxed)).then_some(is_paid))
+    }
+
+    pub(super) fn is_due(&self) -> bool {
+        self.0.is_some()
+    }
+
+    pub(super) fn pay(mut self) {
+        self.0 = None;
+    }
+}
+
+impl Drop for Fare<'_> {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|is_paid| is_paid.store(false, Relaxed));
+    }
 }
 
 impl Session {
@@ -210,7 +234,19 @@ async fn speak(
     }
 }
 
-/// Without its port, its brackets or a last dot, and in lower case.
-pub(super) fn bare_host(authority: &Authority) -> String {
-    authority.host().trim_matches(['[', ']']).trim_end_matches('.').to_ascii_lowercase()
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_call_that_is_dropped_leaves_the_connection_for_the_next_to_pay() {
+        let is_paid = AtomicBool::new(false);
+        let cancelled = Fare::claim(&is_paid);
+        assert!(cancelled.is_due() && !Fare::claim(&is_paid).is_due());
+        drop(cancelled);
+        let next = Fare::claim(&is_paid);
+        assert!(next.is_due());
+        next.pay();
+        assert!(!Fare::claim(&is_paid).is_due());
+    }
 }

@@ -19,11 +19,11 @@ use tokio_tungstenite::tungstenite::protocol::{CloseFrame, Role, WebSocketConfig
 
 use super::attempt::{Attempt, Draft, Sent};
 use super::caller::Caller;
-use super::exchange::whole;
+use super::calls::InCall;
+use super::message::whole;
 use super::payer::{Payer, Want};
 use super::session::Session;
 use super::step::Step;
-use super::stream::InCall;
 use super::tab::Tab;
 use super::turns::Turns;
 use super::vet;

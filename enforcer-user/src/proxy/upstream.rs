@@ -1,6 +1,7 @@
 //! Connections to where the agent meant to go, made from inside its own network.
 //!
-//! They belong to one client connection, so nothing is ever shared between agents or their keys.
+//! They belong to one client connection, so none is shared between keys, nor between agents unless
+//! they coalesce.
 
 use std::error::Error as _;
 use std::io::{self, ErrorKind};

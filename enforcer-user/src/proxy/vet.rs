@@ -15,7 +15,7 @@ use hyper::body::Frame;
 
 use super::body::Metered;
 use super::denial;
-use super::exchange::Reply;
+use super::message::Reply;
 use super::payer::Payer;
 use super::session::Session;
 use super::step::Step;

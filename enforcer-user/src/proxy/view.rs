@@ -1,88 +1,23 @@
 //! The policy as connections see it. A reload makes a new one, and each call takes the latest.
 
 use std::collections::{BTreeMap, HashMap};
-use std::path::Path;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::Result;
 use enforcer_common::AccountId;
-use genai_prices::Calculator;
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject as _;
-use rustls::{ClientConfig, RootCertStore};
+use rustls::ClientConfig;
 use tokio::sync::{Notify, Semaphore};
 
-use super::authority::{Authority, system_roots};
+use super::authority::Authority;
+use super::files::Files;
 use super::room::{MOST_CONNECTIONS, Room};
 use crate::kernel::Directory;
 use crate::policy::Caps;
 use crate::policy::{Accounts, Agent, Api, Kind, Name, NameTable, Policy, Scope, Users};
 use crate::provider::PriceList;
 use crate::quota::{Rules, Tenant};
-
-/// What the files that a policy names hold.
-#[derive(Default)]
-pub(crate) struct Files {
-    roots: Vec<CertificateDer<'static>>,
-    table: Option<Arc<Calculator>>,
-    /// Made once for each policy, since every `run` makes a new view.
-    made: OnceLock<([Arc<ClientConfig>; 2], Arc<PriceList>)>,
-}
-
-impl Files {
-    /// `folder` is the policy file's.
-    pub(crate) fn read(policy: &Policy, folder: &Path) -> Result<Self> {
-        let mut files = Self::default();
-        if let Some(path) = policy.upstream_ca_file.as_ref().map(|path| folder.join(path)) {
-            let read = || {
-                let roots = CertificateDer::pem_file_iter(&path)?.collect::<Result<Vec<_>, _>>()?;
-                ensure!(!roots.is_empty(), "it holds no PEM certificate");
-                roots.iter().try_for_each(|root| RootCertStore::empty().add(root.clone()))?;
-                Ok(roots)
-            };
-            files.roots = read().with_context(|| format!("upstream-ca-file {}", path.display()))?;
-        }
-        if let Some(path) = policy.prices_file.as_ref().map(|path| folder.join(path)) {
-            let read = || {
-                let text = std::fs::read_to_string(&path)?;
-                let table = Calculator::from_json(text.trim_start_matches('\u{feff}'))?;
-                ensure!(table.providers().next().is_some(), "it lists no provider");
-                Ok(Arc::new(table))
-            };
-            files.table = Some(read().with_context(|| format!("prices-file {}", path.display()))?);
-        }
-        Ok(files)
-    }
-
-    /// What verifies servers by the system's roots and the policy's.
-    pub(crate) fn tls(&self, policy: &Policy) -> Result<ClientConfig> {
-        self.made_for(policy).map(|([tls, _], _)| (*tls).clone())
-    }
-
-    fn made_for(&self, policy: &Policy) -> Result<([Arc<ClientConfig>; 2], Arc<PriceList>)> {
-        if let Some(made) = self.made.get() {
-            return Ok(made.clone());
-        }
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(
-            system_roots().into_iter().chain(self.roots.iter().cloned()),
-        );
-        let config = ClientConfig::builder_with_provider(super::crypto())
-            .with_safe_default_protocol_versions()?
-            .with_root_certificates(roots)
-            .with_no_client_auth();
-        let offering = |protocols: &[&[u8]]| {
-            let mut config = config.clone();
-            config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
-            Arc::new(config)
-        };
-        let tls = [offering(&[b"http/1.1"]), offering(&[b"h2", b"http/1.1"])];
-        let prices = PriceList::new(policy.written_prices().clone(), self.table.clone());
-        Ok(self.made.get_or_init(|| (tls, Arc::new(prices))).clone())
-    }
-}
 
 pub(crate) struct View {
     /// The metered agents.

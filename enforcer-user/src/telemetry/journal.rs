@@ -8,7 +8,7 @@ use http::StatusCode;
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use super::metrics::Histograms;
+use super::histograms::Histograms;
 use crate::ledger::Figures;
 use crate::policy::Name;
 use crate::quota::Bill;

@@ -4,6 +4,7 @@ mod alerts;
 mod chronicle;
 mod events;
 mod exporter;
+mod histograms;
 mod journal;
 mod metrics;
 mod pulse;

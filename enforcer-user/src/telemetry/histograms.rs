@@ -1,0 +1,81 @@
+//! The histograms that each metered call adds to.
+
+use std::collections::HashSet;
+
+use parking_lot::Mutex;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+
+use super::Served;
+use crate::policy::Name;
+use crate::quota::Bill;
+
+const MOST_MODELS: usize = 100;
+pub(super) const OTHER: &str = "_other";
+
+pub(super) type Labels = Vec<(&'static str, String)>;
+
+pub(super) struct Histograms {
+    pub(super) tokens: Family<Labels, Histogram>,
+    pub(super) duration: Family<Labels, Histogram>,
+    pub(super) retry_delay: Histogram,
+    models: Mutex<HashSet<Name>>,
+}
+
+impl Histograms {
+    /// The first two have the bounds that OpenTelemetry's conventions give.
+    pub(super) fn new() -> Self {
+        Self {
+            tokens: Family::new_with_constructor(|| {
+                Histogram::new(exponential_buckets(1.0, 4.0, 14))
+            }),
+            duration: Family::new_with_constructor(|| {
+                Histogram::new(exponential_buckets(0.01, 2.0, 14))
+            }),
+            retry_delay: Histogram::new(exponential_buckets(0.25, 2.0, 10)),
+            models: Mutex::default(),
+        }
+    }
+
+    pub(super) fn observe(&self, call: &Served, bill: &Bill) {
+        let is_served = call.status.is_some_and(|status| status.is_success());
+        let model = call.model.as_ref().filter(|&model| {
+            // Only a name that a provider has served takes one of the places.
+            let mut known = self.models.lock();
+            known.contains(model)
+                || (is_served && known.len() < MOST_MODELS && known.insert(model.clone()))
+        });
+        let with = |key, value: &str| {
+            vec![
+                ("gen_ai_operation_name", call.operation.into()),
+                ("gen_ai_provider_name", provider_called(&call.provider).into()),
+                ("gen_ai_request_model", model.map_or(OTHER, Name::as_str).into()),
+                (key, value.into()),
+            ]
+        };
+        let error = match &call.status {
+            _ if is_served => "",
+            Some(status) if status.canonical_reason().is_some() => status.as_str(),
+            _ => "_OTHER",
+        };
+        self.duration.get_or_create(&with("error_type", error)).observe(call.took.as_secs_f64());
+        let counts = [("input", bill.tokens.input), ("output", bill.tokens.output)];
+        for (kind, tokens) in counts.into_iter().filter(|_| is_served && !bill.tokens_are_estimated)
+        {
+            self.tokens.get_or_create(&with("gen_ai_token_type", kind)).observe(tokens as f64);
+        }
+    }
+}
+
+/// OpenTelemetry's word for a provider of the policy, if it has another.
+fn provider_called(name: &Name) -> &str {
+    match name.as_str() {
+        "azure" => "azure.ai.openai",
+        "bedrock" | "bedrock-mantle" => "aws.bedrock",
+        "gemini" => "gcp.gemini",
+        "vertex" => "gcp.vertex_ai",
+        "mistral" => "mistral_ai",
+        "xai" => "x_ai",
+        other => other,
+    }
+}
