@@ -5,6 +5,8 @@
 #[expect(dead_code, reason = "the tests use the rest")]
 #[path = "../enforcer-common/tests/verdicts/fake.rs"]
 mod fake;
+#[path = "../enforcer-common/tests/verdicts/frames.rs"]
+mod frames;
 #[path = "../enforcer-common/tests/verdicts/oracle.rs"]
 mod oracle;
 #[path = "../enforcer-common/tests/verdicts/resolver.rs"]
@@ -19,7 +21,8 @@ type Target = fn(&[u8]) -> Option<()>;
 
 static TARGET: LazyLock<Target> = LazyLock::new(|| {
     let name = std::env::var("ENFORCER_FUZZ").unwrap();
-    let in_kernel: [(_, Target); 3] = [("hello", hello), ("records", records), ("dns", dns)];
+    let in_kernel: [(_, Target); 4] =
+        [("hello", hello), ("records", records), ("dns", dns), ("frames", frames)];
     in_kernel.into_iter().chain(TARGETS).find(|it| it.0 == name).expect("no such target").1
 });
 static HELLO: LazyLock<Vec<u8>> = LazyLock::new(|| fake::client_hello(fake::NAME, &["h2"]));
@@ -67,4 +70,8 @@ fn dns(input: &[u8]) -> Option<()> {
         assert!(name == "docs.test" || name.ends_with(".wild.test"), "{name:?}");
     }
     Some(())
+}
+
+fn frames(input: &[u8]) -> Option<()> {
+    frames::check(input).last().map(drop)
 }

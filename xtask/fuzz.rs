@@ -10,8 +10,10 @@ const FLAGS: &str = "--cfg fuzzing -Cdebug-assertions -Cpasses=sancov-module \
     -Cllvm-args=-sanitizer-coverage-level=4 -Cllvm-args=-sanitizer-coverage-inline-8bit-counters \
     -Cllvm-args=-sanitizer-coverage-pc-table -Cllvm-args=-sanitizer-coverage-trace-compares";
 
-pub(crate) const TARGETS: [&str; 8] =
-    ["hello", "records", "dns", "policy", "labels", "request", "reply", "headers"];
+pub(crate) const TARGETS: [&str; 10] = [
+    "hello", "records", "dns", "frames", "policy", "labels", "request", "reply", "socket",
+    "headers",
+];
 
 /// Runs each target for so long, and fails at the end if any has found something.
 pub(crate) fn run(sh: &Shell, seconds: u32, only: &[String]) -> Result<()> {

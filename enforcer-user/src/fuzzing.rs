@@ -1,26 +1,31 @@
 //! Feeds any bytes to each reader of outside input, and checks what must hold of the result.
 
+use std::rc::Rc;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
+use enforcer_common::Nanos;
 use http::request::Parts;
 use http::{HeaderName, HeaderValue, StatusCode};
 
+use crate::discovery::WorkloadId;
 use crate::policy::{Api, Labelling, Labels, OnShortBudget, Policy, Price};
 use crate::provider::{
-    Keepsake, Object, PriceList, Pushback, Quote, Reader, Request, Texts, announced_in, keys_in,
+    Keepsake, Kind, Object, PriceList, Protocol, Pushback, Quote, Reader, Request, Statement,
+    Texts, announced_in, keys_in, transcript_of,
 };
-use crate::proxy::Opening;
+use crate::proxy::{Open, Opening, Turns};
 use crate::quota::{Amount, Lineage};
 use crate::text::is_unprintable;
 
 /// Each has its seeds, and what it has found, in `fuzz/inputs/NAME`.
-pub const TARGETS: [(&str, Target); 5] = [
+pub const TARGETS: [(&str, Target); 6] = [
     ("policy", policy),
     ("labels", labels),
     ("request", request),
     ("reply", reply),
+    ("socket", socket),
     ("headers", headers),
 ];
 
@@ -50,9 +55,10 @@ fn policy(input: &[u8]) -> Option<()> {
     Some(())
 }
 
-/// Lines of `KEY=VALUE`.
+/// Lines of `KEY=VALUE`. The same text is tried as the name of a container's cgroup.
 fn labels(input: &[u8]) -> Option<()> {
     thread_local!(static POLICY: Option<Policy> = Policy::parse_with(CEILING, |_| Ok(Price::ASSUMED)).ok());
+    WorkloadId::in_name(str::from_utf8(input).ok()?);
     let pairs = str::from_utf8(input).ok()?.lines().filter_map(|line| line.split_once('='));
     let pairs =
         Vec::from_iter(pairs.map(|(key, value)| (format!("enforcer/{key}"), value.to_owned())));
@@ -123,6 +129,47 @@ fn reply(input: &[u8]) -> Option<()> {
     );
     let (texts, _) = request.texts(&head)?;
     Texts::split(&[&texts, &texts], &body).map(drop)
+}
+
+/// The body has a message on each line. The client's start with `>`.
+fn socket(input: &[u8]) -> Option<()> {
+    let (head, body) = message(input)?;
+    let (format, holds) = (Request::format(Api::OpenAi, &head), Rc::new(()));
+    let mut turns = Turns::new(Protocol::at(head.uri.path()), None);
+    for (minute, line) in (0..).zip(body.split(|&byte| byte == b'\n')) {
+        let now = Nanos::from_secs(60 * minute);
+        let Some(text) = line.strip_prefix(b">") else {
+            if turns.hear(format, &Object::parse(line).unwrap_or_default()).is_some() {
+                turns.begin(Rc::clone(&holds), true, now);
+            }
+            turns.take_calls();
+            turns.settle();
+            continue;
+        };
+        let object = Object::parse(text);
+        object.as_ref().and_then(transcript_of);
+        let order = object.as_ref().and_then(|object| format.socket_order(object));
+        let is_free = order.as_ref().is_some_and(|order| order.kind == Kind::Free);
+        if let Some((order, was_asked_for)) = turns.needs(order, now) {
+            assert!(
+                object.is_none()
+                    || order.with_limit(text, 7).is_none_or(|it| Object::parse(&it).is_some())
+            );
+            turns.begin(Rc::clone(&holds), was_asked_for, now);
+        }
+        assert!(is_free || Rc::strong_count(&holds) > 1, "it would go out with no hold");
+    }
+    Some(())
+}
+
+impl Open for Rc<()> {
+    fn held_usd(&self) -> u64 {
+        0
+    }
+
+    fn settle(self, _: &Statement) {}
+
+    fn release(self) {}
 }
 
 fn headers(input: &[u8]) -> Option<()> {

@@ -138,7 +138,10 @@ impl Passage {
         }
         Ok(match self.stage {
             Stage::Unjudged => Verdict::Hold,
-            Stage::Refused if !self.segment.has(Segment::RST) => Verdict::Refuse,
+            // A packet socket can put data in a reset.
+            Stage::Refused if !self.segment.has(Segment::RST) | (self.segment.len != 0) => {
+                Verdict::Refuse
+            }
             _ => Verdict::Pass,
         })
     }

@@ -5,6 +5,7 @@
 mod admission;
 mod answers;
 mod fake;
+mod frames;
 mod hello;
 mod limits;
 mod oracle;

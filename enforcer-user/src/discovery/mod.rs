@@ -11,6 +11,8 @@ mod survey;
 pub(crate) mod tenants;
 mod watch;
 
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) use containers::WorkloadId;
 pub(crate) use containers::{Census, News, Registry, Workload, follow};
 pub(crate) use dns::{Answers, Resolved, resolve};
 pub(crate) use fences::Fences;

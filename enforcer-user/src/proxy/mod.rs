@@ -59,6 +59,8 @@ pub(crate) use opening::Opening;
 pub(crate) use scopes::{Application, Opened};
 pub(crate) use teller::Teller;
 pub(crate) use trust::Trust;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) use turns::{Open, Turns};
 pub(crate) use view::View;
 
 use self::calls::Calls;

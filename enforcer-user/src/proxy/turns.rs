@@ -11,13 +11,13 @@ use crate::provider::{End, Format, Kind, Object, Order, Protocol, Statement};
 const RENEWAL: Nanos = Nanos::from_secs(600);
 
 /// An open hold. Dropping it charges it in full.
-pub(super) trait Open {
+pub(crate) trait Open {
     fn held_usd(&self) -> u64;
     fn settle(self, statement: &Statement);
     fn release(self);
 }
 
-pub(super) struct Turns<T: Open> {
+pub(crate) struct Turns<T: Open> {
     protocol: Protocol,
     model: Option<String>,
     /// The holds of replies that were asked for, or have begun.
@@ -31,7 +31,7 @@ pub(super) struct Turns<T: Open> {
 }
 
 impl<T: Open> Turns<T> {
-    pub(super) fn new(protocol: Protocol, model: Option<String>) -> Self {
+    pub(crate) fn new(protocol: Protocol, model: Option<String>) -> Self {
         Self {
             protocol,
             model,
@@ -43,7 +43,7 @@ impl<T: Open> Turns<T> {
     }
 
     /// The hold that a client's message needs, if it needs one, and whether it asks for a reply.
-    pub(super) fn needs(&mut self, order: Option<Order>, now: Nanos) -> Option<(Order, bool)> {
+    pub(crate) fn needs(&mut self, order: Option<Order>, now: Nanos) -> Option<(Order, bool)> {
         let model = order.as_ref().and_then(|order| order.model.clone());
         let names_its_model = model.is_some();
         self.model = model.or(self.model.take());
@@ -63,7 +63,7 @@ impl<T: Open> Turns<T> {
         }
     }
 
-    pub(super) fn begin(&mut self, tab: T, was_asked_for: bool, now: Nanos) {
+    pub(crate) fn begin(&mut self, tab: T, was_asked_for: bool, now: Nanos) {
         if was_asked_for {
             self.asked.push(tab);
         } else {
@@ -72,19 +72,19 @@ impl<T: Open> Turns<T> {
     }
 
     /// Reads a server's message. Returns the hold that it needs, if it shows a reply that has none.
-    pub(super) fn hear(&mut self, format: &dyn Format, message: &Object) -> Option<Order> {
+    pub(crate) fn hear(&mut self, format: &dyn Format, message: &Object) -> Option<Order> {
         self.statement.hear(format, message);
         self.statement.close();
         self.running += std::mem::take(&mut self.statement.starts);
         (self.statement.has_begun() && self.is_uncovered()).then(|| self.any_reply())
     }
 
-    pub(super) fn take_calls(&mut self) -> Vec<String> {
+    pub(crate) fn take_calls(&mut self) -> Vec<String> {
         self.statement.take_calls()
     }
 
     /// Call it after each message of the server's.
-    pub(super) fn settle(&mut self) {
+    pub(crate) fn settle(&mut self) {
         if self.statement.end == End::Error {
             // It is about a request that was turned down, if one is waiting.
             let is_one_waiting =

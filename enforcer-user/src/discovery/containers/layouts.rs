@@ -13,7 +13,7 @@ pub(super) const KUBELETS: [&str; 4] =
 pub(crate) struct WorkloadId(pub(super) String);
 
 impl WorkloadId {
-    pub(super) fn in_name(name: &str) -> Option<Self> {
+    pub(crate) fn in_name(name: &str) -> Option<Self> {
         let (stem, is_slice) = match name.strip_suffix(".slice") {
             Some(stem) => (stem, true),
             None => (name.strip_suffix(".scope").unwrap_or(name), false),

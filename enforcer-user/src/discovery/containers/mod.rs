@@ -16,6 +16,8 @@ use anyhow::Result;
 use tokio::sync::mpsc::Sender;
 
 pub(crate) use census::Census;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) use layouts::WorkloadId;
 pub(crate) use registry::{News, Registry, Workload};
 
 use crate::policy::Runtime;
