@@ -16,7 +16,7 @@ use super::caller::Caller;
 use super::calls::InCall;
 use super::message::{Reply, is_heavy, size_of_headers, strip, whole};
 use super::payer::{Payer, Want};
-use super::room::Share;
+use super::room::{Share, no_room};
 use super::session::{Fare, Session};
 use super::step::Step;
 use super::tab::Tab;
@@ -109,7 +109,12 @@ impl Attempt<'_> {
         let is_heavy = draft.is_heavy();
         let Draft { mut head, body, mut request, .. } = draft;
         let (limit, ask) = (tab.lowered_to, self.payer.seller.ask_for_usage);
-        let body = patiently(is_heavy, || request.edit(&mut head, body, limit, ask));
+        let original = body.as_ptr();
+        let mut body = patiently(is_heavy, || request.edit(&mut head, body, limit, ask));
+        if body.as_ptr() != original {
+            body =
+                self.session.share().carry(body).ok_or_else(|| no_room(&self.payer.terms.name))?;
+        }
         let outgoing = Outgoing::from_parts(head, Either::Left(Full::new(body)));
         let is_off = |is_off| if is_off { tab.set_off() } else { tab.call_back() };
         let sent = self.session.upstream.send(outgoing, is_off).await;
@@ -137,7 +142,7 @@ impl Attempt<'_> {
         }
         head.version = Version::default();
         let session = Arc::clone(self.session);
-        let share = Share::of(&session.tenancy.room, &session.shared.room);
+        let share = session.share();
         let flight = Flight { tab, reader, status: head.status, received, share, sender, session };
         if is_pushback(head.status) {
             return Ok(Sent::Failed(

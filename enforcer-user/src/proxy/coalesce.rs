@@ -185,9 +185,10 @@ async fn gather(shared: Arc<Shared>, likeness: Vec<u8>) -> Option<()> {
 /// After any error each is sent by itself, since one caller's bad text may be all that is wrong.
 async fn split(reply: Reply, members: Vec<Member>) -> Option<()> {
     let ((mut head, mut pieces), mut body) = (reply.into_parts(), Vec::new());
+    let mut share = members.first()?.session.share();
     while let Some(frame) = pieces.frame().await {
-        let piece = frame.ok().filter(|_| body.len() < LARGEST_EMBEDDINGS)?;
-        body.extend_from_slice(&piece.into_data().unwrap_or_default());
+        body.extend_from_slice(&frame.ok()?.into_data().unwrap_or_default());
+        (body.len() <= LARGEST_EMBEDDINGS && share.resize(body.len())).then_some(())?;
     }
     let texts: Vec<_> = members.iter().filter_map(|member| member.texts.as_ref()).collect();
     let parts = patiently(true, || Texts::split(&texts, &body))
@@ -195,6 +196,7 @@ async fn split(reply: Reply, members: Vec<Member>) -> Option<()> {
     head.headers.remove(header::CONTENT_LENGTH);
     head.headers.insert("x-enforcer-coalesced", members.len().into());
     for (member, part) in members.into_iter().zip(parts) {
+        let Some(part) = member.session.share().carry(part.into()) else { continue };
         let _ =
             member.answer.send(Ok(Sent::Replying(Response::from_parts(head.clone(), whole(part)))));
     }

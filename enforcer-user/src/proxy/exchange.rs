@@ -16,7 +16,7 @@ use super::caller::Caller;
 use super::calls::InCall;
 use super::message::{Reply, hosts_of, is_heavy, outdated, refuse};
 use super::payer::Payer;
-use super::room::Share;
+use super::room::{NO_ROOM, Share};
 use super::session::Session;
 use super::step::Step;
 use super::view::Seller;
@@ -53,7 +53,7 @@ impl Exchange<'_> {
     async fn run(self, mut head: Parts, body: Incoming, in_call: InCall) -> Result<Reply, Refusal> {
         let Self { session, payer } = self;
         self.check_target(&head)?;
-        let mut share = Share::of(&session.tenancy.room, &session.shared.room);
+        let mut share = session.share();
         let body = self.read_body(body, &mut share).await?;
         let is_heavy = is_heavy(&head, &body);
         let turn = if is_heavy { session.tenancy.turn.acquire().await.ok() } else { None };
@@ -187,9 +187,7 @@ impl Exchange<'_> {
     }
 
     fn no_room(self) -> Refusal {
-        let why =
-            "too many bytes of requests are waiting in memory: 512 MiB for an agent, 2 GiB in all";
-        self.reject(StatusCode::SERVICE_UNAVAILABLE, why)
+        self.reject(StatusCode::SERVICE_UNAVAILABLE, NO_ROOM)
     }
 
     fn reject(self, status: StatusCode, why: impl Into<String>) -> Refusal {

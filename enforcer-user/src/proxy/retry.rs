@@ -114,6 +114,7 @@ impl Course<'_> {
             let other = payer.terms.agent.fallbacks.of(request.order.model.as_deref()?)?;
             let mut head = head.clone();
             let body = request.for_model(&mut head, other.as_str())?;
+            let body = self.attempt.session.share().carry(body)?;
             let request = Request::read(payer.seller.api, &head, &body).ok();
             // Read back as anything else, it could lead round in a circle that the policy does not show.
             let mut request =

@@ -3,11 +3,23 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 
+use bytes::Bytes;
+use http::StatusCode;
+
 use crate::kernel::resources;
+use crate::policy::Name;
+use crate::provider::Refusal;
+
+pub(super) const NO_ROOM: &str =
+    "too many bytes of calls are waiting in memory: 512 MiB for an agent, 2 GiB in all";
 
 /// Steered connections of one agent. Each takes two descriptors, and a quarter of all is left for others.
 pub(super) static MOST_CONNECTIONS: LazyLock<usize> =
     LazyLock::new(|| (resources::allow_many_files() / 8 * 3).min(16_384) as usize);
+
+pub(super) fn no_room(agent: &Name) -> Refusal {
+    Refusal::error(agent, StatusCode::SERVICE_UNAVAILABLE, NO_ROOM)
+}
 
 pub(super) struct Room {
     free: AtomicUsize,
@@ -58,6 +70,23 @@ impl Share {
         self.size = size;
         true
     }
+
+    pub(super) fn size(&self) -> usize {
+        self.size
+    }
+
+    /// The same bytes, which take this share for as long as any copy of them is kept.
+    pub(super) fn carry(mut self, bytes: Bytes) -> Option<Bytes> {
+        struct Carried(Bytes, #[expect(dead_code, reason = "it is kept to be dropped")] Share);
+
+        impl AsRef<[u8]> for Carried {
+            fn as_ref(&self) -> &[u8] {
+                &self.0
+            }
+        }
+
+        self.resize(bytes.len()).then(|| Bytes::from_owner(Carried(bytes, self)))
+    }
 }
 
 impl Drop for Share {
@@ -79,6 +108,12 @@ mod tests {
         assert_eq!((share.resize(70), free()), (false, [50, 10]));
         assert_eq!((share.resize(20), free()), (true, [80, 40]));
         drop(share);
+        assert_eq!(free(), [100, 60]);
+
+        let carry = |size| Share::of(&agents, &everyones).carry(vec![0; size].into());
+        let part = carry(50).unwrap().slice(..1);
+        assert_eq!((carry(20), free()), (None, [50, 10]));
+        drop(part);
         assert_eq!(free(), [100, 60]);
     }
 }

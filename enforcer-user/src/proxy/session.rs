@@ -23,6 +23,7 @@ use tokio_rustls::LazyConfigAcceptor;
 use tokio_rustls::server::TlsStream;
 
 use super::calls::Calls;
+use super::room::Share;
 use super::stream::{Paced, Rewound};
 use super::upstream::{Upstream, Way};
 use super::view::Tenancy;
@@ -86,6 +87,10 @@ impl Drop for Fare<'_> {
 }
 
 impl Session {
+    pub(super) fn share(&self) -> Share {
+        Share::of(&self.tenancy.room, &self.shared.room)
+    }
+
     /// The URL of its requests, up to their paths.
     pub(super) fn origin(&self) -> String {
         let (peer, is_tls) = (self.upstream.peer(), self.upstream.is_verified());

@@ -1,6 +1,8 @@
 //! A WebSocket to a provider. Each reply on it is a call, with a hold of its own.
 
+use std::io::ErrorKind;
 use std::pin::pin;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -12,29 +14,32 @@ use http::{StatusCode, header};
 use hyper::upgrade::{OnUpgrade, Upgraded};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
+use tokio::time::timeout;
 use tokio_tungstenite::WebSocketStream;
-use tokio_tungstenite::tungstenite::Message;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 use tokio_tungstenite::tungstenite::protocol::{CloseFrame, Role, WebSocketConfig};
+use tokio_tungstenite::tungstenite::{Error, Message};
 
 use super::attempt::{Attempt, Draft, Sent};
 use super::caller::Caller;
 use super::calls::InCall;
 use super::message::whole;
 use super::payer::{Payer, Want};
+use super::room::no_room;
 use super::session::Session;
 use super::step::Step;
+use super::stream::Weighed;
 use super::tab::Tab;
 use super::turns::Turns;
-use super::vet;
 use super::view::View;
+use super::{PATIENCE, vet};
 use crate::kernel::host;
 use crate::provider::{Format, Object, Order, Protocol, Refusal, transcript_of};
 
 /// Twice the 15 MiB that OpenAI takes in one message of audio.
 const LARGEST_MESSAGE: usize = 32 << 20;
 
-type Socket = WebSocketStream<TokioIo<Upgraded>>;
+type Socket = WebSocketStream<Weighed<TokioIo<Upgraded>>>;
 
 pub(super) struct Upgrade {
     client: OnUpgrade,
@@ -95,9 +100,15 @@ impl Upgrade {
             .read_buffer_size(16 * 1024)
             .max_message_size(Some(LARGEST_MESSAGE))
             .max_frame_size(Some(LARGEST_MESSAGE));
-        let open = |stream, role| Socket::from_raw_socket(TokioIo::new(stream), role, Some(config));
-        let (to_client, from_client) = open(client, Role::Server).await.split();
-        let (to_server, from_server) = open(server, Role::Client).await.split();
+        let open = async |stream, role| {
+            let (inner, unfinished) = (TokioIo::new(stream), Arc::default());
+            let stream =
+                Weighed { inner, share: session.share(), unfinished: Arc::clone(&unfinished) };
+            let (to, messages) = Socket::from_raw_socket(stream, role, Some(config)).await.split();
+            (to, Inbox { messages, unfinished })
+        };
+        let (to_client, from_client) = open(client, Role::Server).await;
+        let (to_server, from_server) = open(server, Role::Client).await;
         let turns = Turns::new(self.protocol, self.model);
         let relay = Relay {
             session: &session,
@@ -107,11 +118,18 @@ impl Upgrade {
             turns: turns.into(),
             latest: Mutex::default(),
         };
-        tokio::select! {
+        let end = tokio::select! {
             biased;
-            () = session.tenancy.ended.notified() => {}
-            _ = relay.outwards(from_client, to_server) => {}
-            _ = relay.inwards(from_server) => {}
+            () = session.tenancy.ended.notified() => return,
+            end = relay.outwards(from_client, to_server) => end,
+            end = relay.inwards(from_server) => end,
+        };
+        let view = session.shared.view();
+        if let Err(Ok(Error::Io(error))) = end.map_err(anyhow::Error::downcast)
+            && error.kind() == ErrorKind::OutOfMemory
+            && let Ok(payer) = relay.payer(&view)
+        {
+            let _ = timeout(PATIENCE, relay.close_with(&no_room(&payer.terms.name))).await;
         }
     }
 }
@@ -127,16 +145,12 @@ struct Relay<'a> {
 }
 
 impl Relay<'_> {
-    async fn outwards(
-        &self,
-        mut from: SplitStream<Socket>,
-        mut to: SplitSink<Socket, Message>,
-    ) -> Result<()> {
+    async fn outwards(&self, mut from: Inbox, mut to: SplitSink<Socket, Message>) -> Result<()> {
         let mut next = None;
         loop {
             let message = match next.take() {
                 Some(message) => message,
-                None => hear(&mut from).await?,
+                None => from.hear().await?,
             };
             if message.is_close() {
                 to.send(message).await?;
@@ -147,7 +161,7 @@ impl Relay<'_> {
             let admitted = tokio::select! {
                 biased;
                 admitted = &mut admission => admitted,
-                heard = hear(&mut from) => {
+                heard = from.hear() => {
                     ensure!(!next.insert(heard?).is_close(), "the client has left");
                     admission.await
                 }
@@ -159,9 +173,9 @@ impl Relay<'_> {
         }
     }
 
-    async fn inwards(&self, mut from: SplitStream<Socket>) -> Result<()> {
+    async fn inwards(&self, mut from: Inbox) -> Result<()> {
         loop {
-            let message = hear(&mut from).await?;
+            let message = from.hear().await?;
             if !message.is_close() {
                 self.observe(&message).await?;
             }
@@ -252,12 +266,21 @@ impl Relay<'_> {
     }
 }
 
-/// The next message that is for the other side. Pings are answered here.
-async fn hear(from: &mut SplitStream<Socket>) -> Result<Message> {
-    loop {
-        let message = from.next().await.context("the socket has closed")??;
-        if !message.is_ping() && !message.is_pong() {
-            return Ok(message);
+struct Inbox {
+    messages: SplitStream<Socket>,
+    unfinished: Arc<AtomicUsize>,
+}
+
+impl Inbox {
+    /// The next message that is for the other side. Pings are answered here.
+    async fn hear(&mut self) -> Result<Message> {
+        loop {
+            let message = self.messages.next().await.context("the socket has closed")??;
+            // These can come between the parts of a message.
+            if !message.is_ping() && !message.is_pong() {
+                self.unfinished.store(0, Relaxed);
+                return Ok(message);
+            }
         }
     }
 }

@@ -1,8 +1,10 @@
-//! Two small wrappers around a client's stream.
+//! Small wrappers around a stream.
 
 use std::io;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -10,6 +12,7 @@ use tokio::time::{Sleep, sleep};
 
 use super::PATIENCE;
 use super::calls::Calls;
+use super::room::Share;
 
 /// A stream with bytes that were read from it put back in front.
 pub(super) struct Rewound<S> {
@@ -75,6 +78,32 @@ impl<S: AsyncRead + Unpin> AsyncRead for Paced<S> {
     }
 }
 
+/// Takes room for the largest message that it has read, since a WebSocket's buffers never shrink.
+/// A read fails with `OutOfMemory` if there is none.
+pub(super) struct Weighed<S> {
+    pub(super) inner: S,
+    pub(super) share: Share,
+    /// The bytes of the message that is arriving. Its reader sets this to zero at the end of each.
+    pub(super) unfinished: Arc<AtomicUsize>,
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for Weighed<S> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        /// As it is read, as it waits its turn, and as it is written.
+        const COPIES: usize = 3;
+        let before = buffer.filled().len();
+        ready!(Pin::new(&mut self.inner).poll_read(cx, buffer))?;
+        let read = buffer.filled().len() - before;
+        let needed = COPIES * (self.unfinished.fetch_add(read, Relaxed) + read);
+        let has_room = needed <= self.share.size() || self.share.resize(needed);
+        Poll::Ready(if has_room { Ok(()) } else { Err(io::ErrorKind::OutOfMemory.into()) })
+    }
+}
+
 macro_rules! write_through {
     ($wrapper:ident) => {
         impl<S: AsyncWrite + Unpin> AsyncWrite for $wrapper<S> {
@@ -111,3 +140,4 @@ macro_rules! write_through {
 
 write_through!(Rewound);
 write_through!(Paced);
+write_through!(Weighed);

@@ -17,6 +17,7 @@ use super::body::Metered;
 use super::denial;
 use super::message::Reply;
 use super::payer::Payer;
+use super::room::no_room;
 use super::session::Session;
 use super::step::Step;
 use crate::kernel::host;
@@ -49,10 +50,12 @@ pub(super) async fn admit(
         }
         step.map_or(Ok(()), |step| calls.iter().try_for_each(|_| step.count_tool_call()))
     };
-    admission.await.map_err(|mut refusal: Refusal| {
-        refusal.sequel.was_paid = true;
-        refusal
-    })
+    admission.await.map_err(paid)
+}
+
+fn paid(mut refusal: Refusal) -> Refusal {
+    refusal.sequel.was_paid = true;
+    refusal
 }
 
 pub(super) async fn reply(
@@ -75,7 +78,12 @@ pub(super) async fn reply(
     while let Some(body) = vetted.body.as_mut().filter(|body| body.is_read_whole())
         && let Some(frame) = body.frame().await
     {
-        vetted.passed.push_back(frame.map_err(io::Error::other));
+        let frame = match frame.map(Frame::into_data) {
+            Ok(Ok(piece)) => Ok(Frame::data(vetted.keep(piece)?)),
+            Ok(Err(trailers)) => Ok(trailers),
+            Err(error) => Err(io::Error::other(error)),
+        };
+        vetted.passed.push_back(frame);
     }
     vetted.admit().await?;
     let frames = stream::unfold(vetted, async |mut vetted| Some((vetted.next().await?, vetted)));
@@ -93,6 +101,10 @@ struct Vetted {
 }
 
 impl Vetted {
+    fn keep(&self, piece: Bytes) -> Result<Bytes, Refusal> {
+        self.session.share().carry(piece).ok_or_else(|| paid(no_room(&self.step.rules().agent)))
+    }
+
     async fn next(&mut self) -> Option<io::Result<Frame<Bytes>>> {
         if let Some(frame) = self.passed.pop_front() {
             if frame.is_err() {

@@ -1,6 +1,7 @@
 //! Requests that no provider would take. None is sent on, and none leaves a hold behind.
 
-use std::io::Write as _;
+use std::io::{BufRead as _, BufReader, Write as _};
+use std::process::Stdio;
 
 use super::*;
 
@@ -104,4 +105,23 @@ fn a_bomb_in_a_reply_is_forwarded_unread_and_charged() -> Result<()> {
     assert!(a.call(hello())?.body() == bomb);
     assert_eq!(settled(&sandbox, "a")?["requests"]["estimated"], 1);
     Ok(())
+}
+
+/// Each WebSocket counts 24 MiB, so 21 leave just under 8.
+#[test]
+#[ignore = "needs root"]
+fn an_agent_that_fills_its_memory_is_told_so_and_costs_its_neighbour_nothing() -> Result<()> {
+    let sandbox = Sandbox::new()?;
+    let (_daemon, mut a) = start(&sandbox, "", "")?;
+    let mut hoarder = python(&sandbox, "a", "odd.py", "hoard 21");
+    let mut hoarder = hoarder.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    let said = BufReader::new(hoarder.stdout.take().unwrap()).lines().next().unwrap()?;
+    assert_contains(&said, "HTTP/1.1 503");
+    assert_eq!(said.matches("512 MiB for an agent").count(), 2, "{said}");
+    assert_nothing_happened(&sandbox)?;
+
+    let large = || Ask::chat(json!({"padding": " ".repeat(8 << 20)}));
+    assert!(is_metered(&Caller::new(&sandbox, "b")?.call(large())?));
+    hoarder.wait()?;
+    wait_for("its room to be free", || a.call(large()).ok().filter(is_metered)).map(drop)
 }
