@@ -55,7 +55,7 @@ impl Accounts {
         Ok(Self {
             directory: Directory::adopt(&records)?,
             standings: ledger.standings()?,
-            calendar: Calendar::at(now.wall, zone)?,
+            calendar: calendar_at(ledger.by_the_store(now.wall)?, zone, &ledger)?,
             orders: ledger.orders(now.wall)?,
             raises: Raises::new(),
             paused: BTreeSet::new(),
@@ -141,7 +141,8 @@ impl Accounts {
         if self.calendar.holds_at(now.wall) {
             return Ok(false);
         }
-        let yesterday = std::mem::replace(&mut self.calendar, Calendar::at(now.wall, &self.zone)?);
+        let today = calendar_at(now.wall, &self.zone, &self.ledger)?;
+        let yesterday = std::mem::replace(&mut self.calendar, today);
         let mut limits = Vec::new();
         for &id in self.directory.accounts().values() {
             limits.extend(Directory::own(&self.records, id)?);
@@ -260,6 +261,18 @@ impl Accounts {
         let calendar = self.calendar.clone();
         self.books().refill(limits, only_of, &calendar, now)
     }
+}
+
+pub(super) fn calendar_at(now: Timestamp, zone: &TimeZone, ledger: &Ledger) -> Result<Calendar> {
+    let mut calendar = Calendar::at(now, zone)?;
+    calendar.ahead_since = ledger.ahead_since(calendar.today().end, now)?;
+    if calendar.ahead_since == Some(now) {
+        tracing::warn!(
+            "the ledger has spend that is dated after today, so the clock is or was wrong; \
+             it counts against this day's and this month's budgets"
+        );
+    }
+    Ok(calendar)
 }
 
 /// Drops what an agent's earlier limits held against it.

@@ -102,10 +102,11 @@ impl Books<'_> {
 
         for (period, limits) in due {
             // Any other period has an allowance only for a rate of 0, which stays empty.
-            let Some(window) = calendar.window(period) else {
+            let Some((window, charged)) = calendar.window(period).zip(calendar.charged(period))
+            else {
                 continue;
             };
-            let usage = self.usage(window.start, only_of, now)?;
+            let usage = self.usage(charged, only_of, now)?;
             for (limit, spent) in limits {
                 let owner = records.scope_of(AccountId(limit.owner.get()))?;
                 let used =

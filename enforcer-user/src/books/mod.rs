@@ -21,6 +21,7 @@ mod vacancy;
 
 use std::collections::BTreeMap;
 use std::ops::Bound::{Included, Unbounded};
+use std::ops::Range;
 
 use anyhow::{Result, bail};
 use enforcer_common::{AccountId, Meter, Nanos};
@@ -120,20 +121,20 @@ impl<'a> Books<'a> {
         self.accounts.get(&Scope::agent(agent)).copied()
     }
 
-    /// The usage of each scope from `since` on. A team, a namespace and the org have their agents' usage.
+    /// The usage of each scope in that time. A team, a namespace and the org have their agents' usage.
     pub(crate) fn usage(
         &self,
-        since: Timestamp,
+        during: Range<Timestamp>,
         of: Option<&Scope>,
         now: Now,
     ) -> Result<BTreeMap<Scope, Usage>> {
-        let recent = self.unfolded(of, now)?.into_iter().filter(|entry| entry.at >= since);
+        let recent = self.unfolded(of, now)?.into_iter().filter(|entry| entry.at >= during.start);
         let mut totals = BTreeMap::<Scope, Usage>::new();
         let recent = recent.flat_map(|Entry { spend, user, .. }| {
             let of_user = user.map(|scope| Spend { scope, team: None, usage: spend.usage });
             [spend].into_iter().chain(of_user)
         });
-        for spend in self.ledger.spend(since, of)?.into_iter().chain(recent) {
+        for spend in self.ledger.spend(during.clone(), of)?.into_iter().chain(recent) {
             let above = Scope::above(&spend.scope.name, spend.team.as_ref());
             let above = (spend.scope.kind == Kind::Agent).then_some(above).into_iter().flatten();
             for scope in above.flatten().chain([spend.scope]) {

@@ -7,10 +7,10 @@ use anyhow::Result;
 use enforcer_common::account::{Account, Mode};
 use enforcer_common::{AccountId, LimitId, Nanos};
 
-use super::accounts::{Accounts, forgive};
+use super::accounts::{Accounts, calendar_at, forgive};
 use crate::kernel::Directory;
 use crate::policy::{Agent, Kind, Name, Policy, Scope};
-use crate::quota::{Breaker, Calendar, Now, applied};
+use crate::quota::{Breaker, Now, applied};
 
 /// A packet held for longer may not be sent again before TCP gives up.
 const LONGEST_HOLD: Nanos = Nanos::from_secs(60);
@@ -42,8 +42,10 @@ impl Accounts {
         self.raises = self.orders.raises(now.wall);
         policy.limits_of(agents.iter()).try_for_each(|(scope, _)| self.recall(&scope))?;
         self.books().enrol(agents.iter().map(|(name, agent)| (name, agent.team.as_ref())))?;
-        self.zone = policy.timezone.clone();
-        self.calendar = Calendar::at(now.wall, &self.zone)?;
+        if self.zone != policy.timezone || !self.calendar.holds_at(now.wall) {
+            self.calendar = calendar_at(now.wall, &policy.timezone, &self.ledger)?;
+            self.zone = policy.timezone.clone();
+        }
 
         let (mut before, mut defined) = (BTreeMap::new(), BTreeMap::new());
         self.in_use = policy.limits_of(agents.iter()).map(|(scope, _)| scope).collect();

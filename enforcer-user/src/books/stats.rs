@@ -13,6 +13,7 @@ use super::blocks::{self, Reason};
 use super::{Block, Books, SharedStats};
 use crate::discovery::Strays;
 use crate::kernel::{Interface, Records, WayAround};
+use crate::ledger::EVER;
 use crate::policy::{Name, Scope};
 use crate::quota::{Amount, Now, Usage, applied};
 use crate::text::{count, in_dollars};
@@ -139,7 +140,7 @@ pub(crate) struct LastRefusal {
 impl Books<'_> {
     pub(crate) fn stats(&self, agent: Option<&Name>, now: Now) -> Result<Stats> {
         let only = agent.map(|name| self.known_agent(name)).transpose()?;
-        let mut totals = self.usage(Timestamp::MIN, only.as_ref(), now)?;
+        let mut totals = self.usage(EVER, only.as_ref(), now)?;
         let mut tools = BTreeMap::<Name, Vec<ToolStats>>::new();
         for purse in self.standings.keys().chain(self.accounts.keys()).collect::<BTreeSet<_>>() {
             let Some((owner, name)) =
@@ -148,7 +149,7 @@ impl Books<'_> {
                 continue;
             };
             if only.is_some() {
-                totals.extend(self.usage(Timestamp::MIN, Some(purse), now)?);
+                totals.extend(self.usage(EVER, Some(purse), now)?);
             }
             if let Some(&usage) = totals.get(purse) {
                 let AgentStats {

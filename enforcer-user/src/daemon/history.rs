@@ -87,6 +87,7 @@ impl Engine {
         if now.boot >= history.prune_at {
             let (today, wall) = (accounts.today(), accounts.dated(now).wall);
             accounts.ledger.prune(self.source.policy.retention, today, wall)?;
+            accounts.ledger.forget_passers_by(|scope| accounts.directory.find(scope).is_some())?;
             history.prune_at = now.boot + PRUNE;
         }
         history.write_at = now.boot + WRITE;

@@ -142,9 +142,8 @@ impl Engine {
         let agent = self.agents.get(&scope.name).filter(|_| scope.kind == Kind::Agent);
         for &(period, amount) in agent.iter().flat_map(|agent| &agent.soft_budgets) {
             let key = LimitKey::new(Meter::Usd, period);
-            let since =
-                self.accounts.calendar.window(period).map_or(now.wall, |window| window.start);
-            let usage = self.accounts.books().usage(since, Some(scope), now)?;
+            let Some(charged) = self.accounts.calendar.charged(period) else { continue };
+            let usage = self.accounts.books().usage(charged, Some(scope), now)?;
             if usage.get(scope).is_some_and(|usage| usage.on(Meter::Usd) >= amount) {
                 self.over_soft_budget.entry((scope.name.clone(), key)).or_insert_with(|| {
                     let warning = format!(

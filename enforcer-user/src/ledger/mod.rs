@@ -1,5 +1,6 @@
 //! Spend and pauses in SQLite, where they outlive the pins and the machine's uptime.
 
+mod clock;
 mod details;
 mod leases;
 mod orders;
@@ -8,6 +9,7 @@ mod pruning;
 mod tests;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -32,6 +34,7 @@ use crate::quota::{Amount, Usage};
 const STEPS: [&str; 2] = [include_str!("schema.sql"), include_str!("to-format-2.sql")];
 const FORMAT: u32 = STEPS.len() as u32;
 const FILE: &str = "ledger.sqlite";
+pub(crate) const EVER: Range<Timestamp> = Timestamp::MIN..Timestamp::MAX;
 
 /// In the order of `Counter::ALL`.
 const COLUMNS: [&str; Counter::ALL.len()] = [
@@ -138,14 +141,16 @@ impl Ledger {
         })
     }
 
-    /// Usage from `since` on, of one account or of all. A day that straddles `since` counts whole.
-    pub(crate) fn spend(&self, since: Timestamp, of: Option<&Scope>) -> Result<Vec<Spend>> {
+    /// Usage of one account or of all. A day counts whole if its last spend lies in `during`.
+    pub(crate) fn spend(&self, during: Range<Timestamp>, of: Option<&Scope>) -> Result<Vec<Spend>> {
         let sums = COLUMNS.map(|column| format!("sum({column})")).join(", ");
-        let mut values = vec![Value::from(since.as_millisecond())];
+        let mut values =
+            Vec::from([during.start, during.end].map(|it| Value::from(it.as_millisecond())));
         values.extend(of.into_iter().flat_map(key));
-        let filter = if of.is_some() { "AND kind = ?2 AND name = ?3" } else { "" };
+        let filter = if of.is_some() { "AND kind = ?3 AND name = ?4" } else { "" };
         let query = format!(
-            "SELECT kind, name, team, {sums} FROM usage WHERE last_at >= ?1 {filter} GROUP BY kind, name, team"
+            "SELECT kind, name, team, {sums} FROM usage WHERE last_at >= ?1 AND last_at < ?2 {filter} \
+             GROUP BY kind, name, team"
         );
         self.rows(&query, params_from_iter(values), |row| {
             let mut usage = Usage::default();

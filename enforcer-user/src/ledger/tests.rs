@@ -44,7 +44,11 @@ fn usage_adds_up_by_day_and_is_there_after_reopening() {
 
     let ledger = Ledger::open(folder.path()).unwrap();
     let since = |at: &str| {
-        ledger.spend(at.parse().unwrap(), Some(&agent())).unwrap().pop().map(|spend| spend.usage)
+        ledger
+            .spend(at.parse().unwrap()..EVER.end, Some(&agent()))
+            .unwrap()
+            .pop()
+            .map(|spend| spend.usage)
     };
     assert_eq!(since("2026-12-01T00:00:00Z"), Some(usage(111)));
     assert_eq!(since("2026-12-25T00:00:00Z"), Some(usage(110)));
@@ -73,7 +77,7 @@ fn a_ledger_of_format_1_opens_whole() {
     };
     assert_eq!(ledger.standings().unwrap(), [(scope.clone(), standing)].into());
     assert_eq!(
-        ledger.spend(Timestamp::MIN, None).unwrap(),
+        ledger.spend(EVER, None).unwrap(),
         [Spend { scope: scope.clone(), team: team.clone(), usage: usage(1) }]
     );
     let key = DetailKey::of_agent(date(2026, 12, 25), scope.name, team);
@@ -135,7 +139,7 @@ fn pruning_drops_old_history_and_keeps_totals_the_months_budget_and_a_pause_in_f
     let days = ["2027-01-05", "2027-01-06", "2027-03-01", "2027-03-30"];
     ledger.add(&days.map(|day| entry(&format!("{day}T12:00:00Z"), 1)), &TimeZone::UTC).unwrap();
     let (totals, now) =
-        (ledger.spend(Timestamp::MIN, None).unwrap(), "2027-03-31T12:00:00Z".parse().unwrap());
+        (ledger.spend(EVER, None).unwrap(), "2027-03-31T12:00:00Z".parse().unwrap());
     for _ in 0..2 {
         ledger.prune(Retention(7), date(2027, 3, 31), now).unwrap();
     }
@@ -143,9 +147,9 @@ fn pruning_drops_old_history_and_keeps_totals_the_months_budget_and_a_pause_in_f
         Vec::from_iter(all_details(&ledger).iter().map(|it| it.key.day)),
         [date(2027, 3, 30)]
     );
-    assert_eq!(ledger.spend(Timestamp::MIN, None).unwrap(), totals);
+    assert_eq!(ledger.spend(EVER, None).unwrap(), totals);
     assert_eq!(
-        ledger.spend("2027-03-01T00:00:00Z".parse().unwrap(), None).unwrap()[0].usage,
+        ledger.spend("2027-03-01T00:00:00Z".parse().unwrap()..EVER.end, None).unwrap()[0].usage,
         usage(2)
     );
     assert_eq!(ledger.db.query_row("SELECT count(*) FROM usage", [], |row| row.get(0)), Ok(4));
@@ -154,6 +158,55 @@ fn pruning_drops_old_history_and_keeps_totals_the_months_budget_and_a_pause_in_f
         (1, 1)
     );
     assert!(ledger.grants().unwrap().is_empty());
+}
+
+#[test]
+fn a_clock_that_leaps_a_year_prunes_a_day_at_a_time() {
+    let folder = tempfile::tempdir().unwrap();
+    let ledger = Ledger::open(folder.path()).unwrap();
+    let days = ["01", "02", "08"].map(|day| entry(&format!("2027-03-{day}T12:00:00Z"), 1));
+    ledger.add(&days, &TimeZone::UTC).unwrap();
+    let left_after_pruning_on = |day: Date| {
+        ledger.prune(Retention(7), day, TimeZone::UTC.to_timestamp(day.into()).unwrap()).unwrap();
+        all_details(&ledger).len()
+    };
+    let clocks = [date(2027, 3, 8), date(2028, 3, 8), date(2027, 3, 8), date(2028, 3, 8)];
+    assert_eq!(clocks.map(left_after_pruning_on), [3, 2, 2, 1]);
+    assert_eq!(ledger.spend(days[0].at..EVER.end, None).unwrap()[0].usage, usage(3));
+}
+
+#[test]
+fn spend_that_is_ahead_of_the_clock_is_known_by_when_it_was_first_found() {
+    let folder = tempfile::tempdir().unwrap();
+    let ledger = Ledger::open(folder.path()).unwrap();
+    ledger.add(&[entry("2027-03-05T12:00:00Z", 1)], &TimeZone::UTC).unwrap();
+    let noon = |day| format!("2027-03-0{day}T12:00:00Z").parse::<Timestamp>().unwrap();
+    let on = |day| {
+        let tomorrow = format!("2027-03-0{}T00:00:00Z", day + 1).parse().unwrap();
+        ledger.ahead_since(tomorrow, noon(day)).unwrap()
+    };
+    assert_eq!(
+        [2, 3, 1, 5, 4].map(on),
+        [Some(2), Some(2), Some(1), None, Some(4)].map(|it| it.map(noon))
+    );
+}
+
+#[test]
+fn a_user_is_forgotten_with_their_last_spend_unless_their_account_is_open() {
+    let folder = tempfile::tempdir().unwrap();
+    let ledger = Ledger::open(folder.path()).unwrap();
+    let user = |name| Scope::new(Kind::User, &Name::new(name).unwrap());
+    let entries = [(user("gone"), 1), (user("open"), 1), (user("recent"), 3), (agent(), 1)];
+    let entries = entries.map(|(scope, month)| {
+        let mut entry = entry(&format!("2027-0{month}-05T12:00:00Z"), 1);
+        entry.spend.scope = scope;
+        entry
+    });
+    ledger.add(&entries, &TimeZone::UTC).unwrap();
+    ledger.prune(Retention(7), date(2027, 3, 5), entries[2].at).unwrap();
+    ledger.forget_passers_by(|scope| *scope == user("open")).unwrap();
+    let left = std::collections::BTreeSet::from_iter(ledger.standings().unwrap().into_keys());
+    assert_eq!(left, [agent(), user("open"), user("recent")].into());
 }
 
 #[test]

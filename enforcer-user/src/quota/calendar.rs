@@ -34,6 +34,8 @@ impl Now {
 pub(crate) struct Calendar {
     day: Range<Timestamp>,
     month: Range<Timestamp>,
+    /// When spend was first found that is dated after the day. It counts as spent then.
+    pub(crate) ahead_since: Option<Timestamp>,
 }
 
 impl Calendar {
@@ -45,6 +47,7 @@ impl Calendar {
         Ok(Self {
             day: start(today)?..start(today.tomorrow()?)?,
             month: start(first)?..start(first.checked_add(1.month())?)?,
+            ahead_since: None,
         })
     }
 
@@ -59,6 +62,13 @@ impl Calendar {
             Period::Month => Some(&self.month),
             Period::Second | Period::Minute | Period::Hour => None,
         }
+    }
+
+    /// The dates of the spend that counts against a budget for `period`.
+    pub(crate) fn charged(&self, period: Period) -> Option<Range<Timestamp>> {
+        let window = self.window(period)?;
+        let is_past = self.ahead_since.is_some_and(|since| since < window.start);
+        Some(window.start..if is_past { window.end } else { Timestamp::MAX })
     }
 
     /// False after midnight, and after the clock was set back past the last one.
