@@ -18,11 +18,13 @@ parser.add_argument("--model", default="gpt-4o")
 parser.add_argument("--max-tokens", type=int, default=20)
 parser.add_argument("--stream", action="store_true")
 parser.add_argument("--plain", action="store_true")
+parser.add_argument("--task", default="", help="the id of the task that the calls are steps of")
 args = parser.parse_args()
 
 context = None if args.plain else ssl.create_default_context()
 idle = queue.LifoQueue()
 headers = {"authorization": f"Bearer {args.key}", "x-agent": args.agent}
+headers |= {"x-task-id": args.task} if args.task else {}
 prompt = [{"role": "user", "content": "word" * 100}]
 order = {"model": args.model, "messages": prompt, "max_tokens": args.max_tokens}
 body = json.dumps(order | ({"stream": True} if args.stream else {}))

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use aya::maps::MapInfo;
 use aya::programs::links::{FdLink, PinnedLink};
+use enforcer_tests::clock::Clock;
 use nix::sys::signal::Signal;
 
 use crate::support::*;
@@ -271,6 +272,36 @@ agents: {{a: {{cgroup: ~/a, limits: {{requests-per-day: 3}}}}}}",
     })?;
     assert_eq!(outcomes(&sandbox, "a", "")?, [REFUSED], "only a daemon refills");
     let _daemon = sandbox.start_daemon()?;
+    assert_eq!(outcomes(&sandbox, "a", "--calls 4 --fresh")?, [OK, OK, OK, REFUSED]);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs root"]
+fn spend_under_a_clock_that_was_ahead_counts_on_the_day_it_is_set_back_and_no_longer() -> Result<()>
+{
+    let sandbox = Sandbox::new()?;
+    sandbox.make_cgroup("a")?;
+    sandbox.write_policy(&format!(
+        "timezone: '{}'
+providers: {{openai: {{addresses: 127.0.0.1}}}}
+agents: {{a: {{cgroup: ~/a, limits: {{requests-per-day: 3}}}}}}",
+        zone_with_midnight_in(12 * 3600)
+    ))?;
+    let clock = Clock::new(&sandbox, "+500d")?;
+    let daemon = clock.start_daemon()?;
+    assert_eq!(outcomes(&sandbox, "a", "--calls 2 --fresh")?, [OK, OK]);
+    run(&mut sandbox.enforcer(&["report"]))?;
+
+    clock.set("+0")?;
+    wait_for_log(&sandbox, "a new day has begun")?;
+    assert_contains(&sandbox.log(), "the clock is or was wrong");
+    assert_eq!(outcomes(&sandbox, "a", "--calls 2 --fresh")?, [OK, REFUSED]);
+    run(&mut sandbox.enforcer(&["report"]))?;
+
+    drop(daemon);
+    clock.set("+1d")?;
+    let _daemon = clock.start_daemon()?;
     assert_eq!(outcomes(&sandbox, "a", "--calls 4 --fresh")?, [OK, OK, OK, REFUSED]);
     Ok(())
 }

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use enforcer_tests::caller::Ask;
-use enforcer_tests::fleet::every;
 use enforcer_tests::node::Node;
 use enforcer_tests::sandbox::Sandbox;
 use enforcer_tests::standin::Reply;
+use enforcer_tests::steady::every;
 use enforcer_tests::store::Store;
 use enforcer_tests::terminal::{Terminal, picture};
 use enforcer_tests::wait_for;

@@ -1,13 +1,13 @@
 //! Mixed agents for a long time, while everything that can go wrong does.
 
-use std::fs;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
-use enforcer_tests::fleet::{Steady, every};
+use enforcer_tests::clock::Clock;
 use enforcer_tests::footprint::Footprint;
 use enforcer_tests::sandbox::{self, Daemon, Sandbox};
 use enforcer_tests::standin::Reply;
+use enforcer_tests::steady::{Steady, every};
 use enforcer_tests::wait_for;
 
 const ROUND: f64 = 12.0;
@@ -16,8 +16,18 @@ const LANES: u64 = 8;
 /// What a call of `steady.py` costs, and the most that is set aside for one.
 const COST: f64 = 0.000_467_5;
 const HOLD: f64 = 0.002;
-const AGENTS: [(&str, &str); 5] =
-    [("capped", ""), ("whole", ""), ("streams", "--stream"), ("counted", ""), ("free", "--stream")];
+/// The rate of `paced`, a minute, which is a third of what it asks for.
+const PACE: f64 = 300.0;
+const AGENTS: [(&str, &str); 6] = [
+    ("capped", ""),
+    ("paced", ""),
+    ("whole", ""),
+    ("streams", "--stream"),
+    ("counted", ""),
+    ("free", "--stream"),
+];
+/// What the heap may gain from one quarter of the calm to the next, in kB.
+const HEAP_NOISE: u64 = 500;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Mishap {
@@ -32,37 +42,43 @@ enum Mishap {
 struct Soak<'a> {
     sandbox: &'a Sandbox,
     daemon: Option<Daemon>,
+    clock: Clock<'a>,
+    began: Instant,
     random: fastrand::Rng,
     /// Each cap is reached about halfway.
     cap_in_calls: u64,
     zone: String,
     kills: u64,
+    stalls: u64,
 }
 
 pub fn run(minutes: u32) -> Result<()> {
     let (sandbox, rounds) = (Sandbox::new()?, (f64::from(minutes) * 60.0 / ROUND) as usize);
     ensure!(rounds != 0, "a soak takes at least a minute");
-    sandbox.shell("mkdir state && mount -t tmpfs -o size=32m none state && echo +0 > clock")?;
+    sandbox.shell("mkdir state && mount -t tmpfs -o size=32m none state")?;
     AGENTS.iter().try_for_each(|(name, _)| sandbox.make_cgroup(name))?;
     // It is noon there, so no jump of the clock begins another day.
     let offset = (12 - jiff::Timestamp::now().as_second() / 3600 % 24) * 3600;
     let mut soak = Soak {
         sandbox: &sandbox,
         daemon: None,
+        clock: Clock::new(&sandbox, "+0")?,
+        began: Instant::now(),
         random: fastrand::Rng::with_seed(9),
         cap_in_calls: (rounds as f64 * ROUND * CALLS_A_SECOND / 2.0) as u64,
         zone: format!("{:+03}:00", offset / 3600),
         kills: 0,
+        stalls: 0,
     };
     soak.write_policy()?;
-    soak.start_daemon()?;
+    soak.daemon = Some(soak.clock.start_daemon()?);
     sandbox.trust_enforcer()?;
 
     // A kill would hide a leak, so one daemon serves the last three fifths.
     let (first_calm, mut footprints) = (rounds * 2 / 5, Vec::new());
     for round in 0..rounds {
         let is_calm = round >= first_calm;
-        soak.round(is_calm)
+        soak.round(round, is_calm)
             .and_then(|()| soak.check())
             .with_context(|| format!("round {round}:\n{}", last_lines(&sandbox.log())))?;
         if is_calm {
@@ -70,23 +86,39 @@ pub fn run(minutes: u32) -> Result<()> {
         }
     }
     soak.sum_up()?;
+    check_flat(&footprints)
+}
+
+fn check_flat(footprints: &[Footprint]) -> Result<()> {
     let [first, last] = [&footprints[footprints.len() / 10], &footprints[footprints.len() - 1]];
     println!("At first: {first:?}\nAt last:  {last:?}");
     ensure!(first.entries == last.entries, "a map has grown");
+    // The last two visitors' users may not have been freed yet.
+    ensure!(last.records <= first.records + 4, "accounts or limits have leaked");
     ensure!(last.descriptors <= first.descriptors + 2, "descriptors have leaked");
-    ensure!(last.heap_kb <= first.heap_kb + first.heap_kb / 10 + 2000, "the heap has grown");
+
+    let quarters = Vec::from_iter(footprints.chunks(footprints.len().div_ceil(4)).map(|quarter| {
+        let mut sizes = Vec::from_iter(quarter.iter().map(|it| it.heap_kb));
+        sizes.sort_unstable();
+        sizes[sizes.len() / 2]
+    }));
+    println!("The heap's median in each quarter: {quarters:?} kB");
+    eprintln!("SERIES {:?}", Vec::from_iter(footprints.iter().map(|it| it.heap_kb)));
+    // In a short soak the heap is still warming up.
+    let noise = if footprints.len() < 40 { 6 * HEAP_NOISE } else { HEAP_NOISE };
+    ensure!(quarters[quarters.len() - 1] <= quarters[1] + noise, "the heap has grown");
     Ok(())
 }
 
 impl Soak<'_> {
-    fn round(&mut self, is_calm: bool) -> Result<()> {
+    fn round(&mut self, number: usize, is_calm: bool) -> Result<()> {
         let start = |(name, flags): &(&str, &str)| {
             Steady::new(
                 self.sandbox,
                 name,
                 "api.openai.com",
                 name,
-                &format!("--lanes {LANES} {flags}"),
+                &format!("--lanes {LANES} --task round-{number} {flags}"),
             )
         };
         let (mut clients, began) =
@@ -108,7 +140,7 @@ impl Soak<'_> {
         }
         for (client, (name, _)) in clients.into_iter().zip(AGENTS) {
             let served = client.finish()?.iter().filter(|call| call.status == 200).count();
-            let is_unlimited = !matches!(name, "capped" | "counted");
+            let is_unlimited = !matches!(name, "capped" | "paced" | "counted");
             ensure!(
                 !is_unlimited || served as f64 >= ROUND * CALLS_A_SECOND / 2.0,
                 "{name} had only {served} calls served"
@@ -122,7 +154,8 @@ impl Soak<'_> {
         match mishap {
             Mishap::Churn => {
                 for mode in ["kernel", "metered"] {
-                    let name = format!("visitor-{}", self.random.u64(..));
+                    // The daemon keeps a name for an hour, and a user for seconds.
+                    let (name, id) = (format!("visitor-{mode}"), self.random.u64(..));
                     let mut run =
                         sandbox.enforcer(&["run", "--agent", &name, "--mode", mode, "--"]);
                     run.args([
@@ -132,6 +165,7 @@ impl Soak<'_> {
                         "--data",
                         r#"{"model": "gpt-4o", "max_tokens": 1}"#,
                     ]);
+                    run.args(["User", "Task"].map(|of| format!("-HX-{of}-Id: {id}")));
                     sandbox::run(run.arg("https://api.openai.com/v1/chat/completions"))?;
                 }
             }
@@ -140,6 +174,7 @@ impl Soak<'_> {
                 self.await_status()?;
             }
             Mishap::Stalls => {
+                self.stalls += 1;
                 let stall = Reply { delay: Duration::from_secs(2), ..Reply::error(504, "timeout") };
                 let reset = Reply {
                     interval: Some(Duration::ZERO),
@@ -152,20 +187,16 @@ impl Soak<'_> {
                         .account(name, |it| it.next.extend([stall.clone(), reset.clone()]));
                 }
             }
-            Mishap::ClockJump => {
-                fs::write(
-                    sandbox.path("clock.new"),
-                    format!("{:+}m\n", self.random.i32(-300..300)),
-                )?;
-                fs::rename(sandbox.path("clock.new"), sandbox.path("clock"))?;
-            }
+            Mishap::ClockJump => self.clock.set(&format!("{:+}m", self.random.i32(-300..300)))?,
             Mishap::FullDisk => {
-                sandbox.shell("cat /dev/zero > state/filler || sleep 1.2; rm state/filler")?;
-                self.await_status()?;
+                sandbox.shell("! cat /dev/zero > state/filler")?;
+                self.write_policy()?;
+                sandbox.shell("sleep 1.2; rm state/filler")?;
+                self.cause(Mishap::Reload)?;
             }
             Mishap::Kill => {
                 (self.daemon, self.kills) = (None, self.kills + 1);
-                self.start_daemon()?;
+                self.daemon = Some(self.clock.start_daemon()?);
             }
         }
         Ok(())
@@ -178,19 +209,27 @@ impl Soak<'_> {
             self.sandbox.provider.tally("counted").requests <= self.cap_in_calls,
             "the count is passed"
         );
-        for name in ["capped", "whole", "streams"] {
+        let paced = self.sandbox.provider.tally("paced").requests as f64;
+        ensure!(
+            paced <= PACE * (1.0 + self.began.elapsed().as_secs_f64() / 60.0),
+            "the rate is passed"
+        );
+        for name in ["capped", "paced", "whole", "streams"] {
             let stats = wait_for("the holds", || {
                 self.sandbox.stats(name).ok().filter(|it| it["held_usd"] == 0.0)
             })?;
             let (billed, ledger) = (self.billed(name), stats["usd"].as_f64().unwrap());
-            let unknown = stats["requests"]["estimated"].as_u64().unwrap() + self.kills * LANES;
+            let unknown = self.stalls * 2 + self.kills * LANES;
             let bound = billed - 1e-9..=billed + unknown as f64 * HOLD + 1e-9;
             ensure!(bound.contains(&ledger), "{name} has ${ledger} in the ledger, not {bound:?}");
         }
         for name in ["counted", "free"] {
             let counted = self.sandbox.stats(name)?["requests"]["admitted"].as_u64().unwrap();
             let served = self.sandbox.provider.tally(name).requests;
-            ensure!(counted >= served, "{name} has {counted} calls in the ledger, of {served}");
+            ensure!(
+                (served..=served + served / 100).contains(&counted),
+                "{name} has {counted} calls in the ledger, of {served}"
+            );
         }
         Ok(())
     }
@@ -203,6 +242,7 @@ impl Soak<'_> {
             let (stats, tally) = (self.sandbox.stats(name)?, self.sandbox.provider.tally(name));
             let cap = match name {
                 "capped" => format!("${:.2}", self.dollar_cap()),
+                "paced" => format!("{PACE} a minute"),
                 "counted" => format!("{} calls", self.cap_in_calls),
                 _ => String::new(),
             };
@@ -242,27 +282,14 @@ impl Soak<'_> {
         self.sandbox.write_policy(&format!(
             "timezone: '{}'\n\
              defaults: {{mode: metered, limits: {{requests-per-minute: {rate}}}}}\n\
-             agents:\n  capped: {{cgroup: ~/capped, limits: {{usd-per-day: {usd}}}}}\n  \
+             users: {{'*': {{limits: {{usd-per-day: 1}}}}}}\n\
+             agents:\n  paced: {{cgroup: ~/paced, max-wait: 0s, breakers: off, limits: {{requests-per-minute: {PACE}}}}}\n  \
+             capped: {{cgroup: ~/capped, limits: {{usd-per-day: {usd}}}}}\n  \
              whole: {{cgroup: ~/whole, breakers: off, retries: 1}}\n  streams: {{cgroup: ~/streams, breakers: off}}\n  \
              counted: {{cgroup: ~/counted, mode: kernel, limits: {{requests-per-day: {calls}}}}}\n  \
              free: {{cgroup: ~/free, mode: kernel}}\n",
             self.zone
         ))
-    }
-
-    fn start_daemon(&mut self) -> Result<()> {
-        let library = self.sandbox.shell("faketime -m -f +0 printenv LD_PRELOAD")?;
-        let mut daemon = self.sandbox.tool("env");
-        daemon.arg(format!("LD_PRELOAD={}", library.trim()));
-        daemon.args([
-            "FAKETIME_TIMESTAMP_FILE=clock",
-            "FAKETIME_CACHE_DURATION=1",
-            "FAKETIME_DONT_FAKE_MONOTONIC=1",
-            "NO_FAKE_STAT=1",
-        ]);
-        daemon.arg(&self.sandbox.program).args(["daemon", "--policy", "policy.yaml"]);
-        self.daemon = Some(self.sandbox.spawn(&mut daemon, "daemon.log")?);
-        self.await_status()
     }
 
     fn await_status(&self) -> Result<()> {

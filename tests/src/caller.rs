@@ -1,8 +1,7 @@
 //! Requests of a test's own choosing, made from inside an agent's cgroup by `clients/caller.py`.
 
 use std::collections::BTreeMap;
-use std::io::{BufRead as _, BufReader, Lines, Write as _};
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::process::Command;
 
 use anyhow::{Context as _, Result};
 use base64::Engine as _;
@@ -10,6 +9,7 @@ use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::dialogue::Dialogue;
 use crate::sandbox::Sandbox;
 
 #[derive(Clone, Default, Serialize)]
@@ -89,10 +89,7 @@ impl Answer {
     }
 }
 
-pub struct Caller {
-    child: Child,
-    lines: Lines<BufReader<ChildStdout>>,
-}
+pub struct Caller(Dialogue);
 
 impl Caller {
     /// Its API key is the name of its cgroup.
@@ -102,24 +99,19 @@ impl Caller {
 
     /// `python` is a command that ends in Python's path.
     pub fn start(mut python: Command, key: &str) -> Result<Self> {
-        python.arg(crate::script("caller.py")).arg(key);
-        let mut child = python.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-        let mut lines = BufReader::new(child.stdout.take().context("no output")?).lines();
-        lines.next().context("the client did not start")??;
-        Ok(Self { child, lines })
+        Dialogue::start(python.arg(crate::script("caller.py")).arg(key)).map(Self)
     }
 
     pub fn pid(&self) -> u32 {
-        self.child.id()
+        self.0.pid()
     }
 
     pub fn begin(&mut self, ask: &Ask) -> Result<()> {
-        let line = serde_json::to_string(ask)? + "\n";
-        Ok(self.child.stdin.as_mut().context("no input")?.write_all(line.as_bytes())?)
+        self.0.say(ask)
     }
 
     pub fn finish(&mut self) -> Result<Vec<Answer>> {
-        Ok(serde_json::from_str(&self.lines.next().context("the client ended")??)?)
+        self.0.hear()
     }
 
     pub fn call_many(&mut self, at_once: usize, ask: Ask) -> Result<Vec<Answer>> {
@@ -129,12 +121,5 @@ impl Caller {
 
     pub fn call(&mut self, ask: Ask) -> Result<Answer> {
         self.call_many(0, ask)?.pop().context("no answer")
-    }
-}
-
-impl Drop for Caller {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
     }
 }

@@ -1,71 +1,12 @@
-//! Agents that call by the clock, and ten of them on one account that takes 500 calls a minute.
+//! Ten agents on one account that takes 500 calls a minute.
 
 use std::fmt;
-use std::io::{BufRead as _, BufReader, Lines, Write as _};
-use std::process::{Child, ChildStdout, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context as _, Result};
-use serde::Deserialize;
+use anyhow::Result;
 
 use crate::sandbox::Sandbox;
-
-/// `clients/steady.py`, which is killed when this is dropped.
-pub struct Steady {
-    child: Child,
-    lines: Lines<BufReader<ChildStdout>>,
-}
-
-/// In Unix seconds. The status is zero if no reply came.
-#[derive(Clone, Copy, Debug, Deserialize)]
-pub struct Call {
-    pub began: f64,
-    pub ended: f64,
-    pub status: u16,
-}
-
-impl Steady {
-    /// An agent that is named after its cgroup.
-    pub fn new(
-        sandbox: &Sandbox,
-        cgroup: &str,
-        host: &str,
-        key: &str,
-        flags: &str,
-    ) -> Result<Self> {
-        let mut python = sandbox.command(cgroup, crate::venv().join("bin/python"));
-        python
-            .arg(crate::script("steady.py"))
-            .args([host, key, cgroup])
-            .args(flags.split_whitespace());
-        let mut child = python.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-        let mut lines = BufReader::new(child.stdout.take().context("no output")?).lines();
-        lines.next().context("the client did not start")??;
-        Ok(Self { child, lines })
-    }
-
-    /// `times` are in seconds from now.
-    pub fn begin(&mut self, times: impl IntoIterator<Item = f64>) -> Result<()> {
-        let line = serde_json::to_string(&Vec::from_iter(times))? + "\n";
-        Ok(self.child.stdin.as_mut().context("no input")?.write_all(line.as_bytes())?)
-    }
-
-    pub fn finish(mut self) -> Result<Vec<Call>> {
-        Ok(serde_json::from_str(&self.lines.next().context("the client ended")??)?)
-    }
-}
-
-impl Drop for Steady {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
-    }
-}
-
-/// A time every `gap` seconds, within `span`.
-pub fn every(gap: f64, span: std::ops::Range<f64>) -> impl Iterator<Item = f64> {
-    (0..).map(move |at| span.start + f64::from(at) * gap).take_while(move |&at| at < span.end)
-}
+use crate::steady::{Steady, every};
 
 const LIMIT: usize = 500;
 /// Each fleet, and how many of its ten agents are metered. The first is not under the enforcer.

@@ -2,10 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::mem::offset_of;
 use std::path::PathBuf;
 
 use anyhow::{Context as _, Result};
-use aya::maps::{HashMap, Map, MapData};
+use aya::maps::{Array, HashMap, Map, MapData};
+use enforcer_common::account::Account;
+use enforcer_common::limit::Limit;
 use serde_json::Value;
 
 use crate::sandbox::{Daemon, Sandbox, run};
@@ -15,6 +18,8 @@ use crate::wait_for;
 pub struct Footprint {
     /// Of each table that grows with the agents.
     pub entries: BTreeMap<&'static str, usize>,
+    /// The accounts and the limits that are in use.
+    pub records: usize,
     pub descriptors: usize,
     pub heap_kb: u64,
 }
@@ -50,12 +55,22 @@ impl Footprint {
             ("pins", sandbox.shell("find pins")?.lines().count()),
             ("watches", watches.matches("inotify wd:").count()),
         ];
+        let accounts =
+            in_use::<{ size_of::<Account>() }>(open("ACCOUNTS")?, offset_of!(Account, kind))?;
+        let limits = in_use::<{ size_of::<Limit>() }>(open("LIMITS")?, offset_of!(Limit, owner))?;
         Ok(Self {
+            records: accounts + limits,
             entries: entries.into(),
             descriptors: fs::read_dir(format!("{process}/fd"))?.count(),
             heap_kb: heap_kb(daemon)?,
         })
     }
+}
+
+/// A record is free while the four bytes at `mark` are zero.
+fn in_use<const SIZE: usize>(map: MapData, mark: usize) -> Result<usize> {
+    let records = Array::<_, [u8; SIZE]>::try_from(Map::Array(map))?;
+    records.iter().map(|record| Ok(usize::from(record?[mark..mark + 4] != [0; 4]))).sum()
 }
 
 pub fn heap_kb(daemon: &Daemon) -> Result<u64> {

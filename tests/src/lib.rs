@@ -2,7 +2,9 @@
 
 pub mod caller;
 pub mod client;
+pub mod clock;
 pub mod cluster;
+mod dialogue;
 mod dns;
 pub mod docker;
 pub mod fleet;
@@ -12,6 +14,7 @@ mod host;
 pub mod node;
 pub mod sandbox;
 pub mod standin;
+pub mod steady;
 pub mod store;
 pub mod terminal;
 

@@ -8,8 +8,8 @@ use nix::sys::signal::Signal;
 use serde_json::Value;
 
 use crate::caller::Caller;
-use crate::fleet::Steady;
 use crate::sandbox::{Daemon, Sandbox, run};
+use crate::steady::Steady;
 use crate::store::Store;
 use crate::wait_for;
 

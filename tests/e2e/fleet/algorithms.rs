@@ -4,7 +4,8 @@
 //! A call was judged at some time between its start and its end. It must not be admitted if even the
 //! kindest such times forbid that, nor refused if even the harshest allow it.
 
-use enforcer_tests::fleet::Call;
+use enforcer_tests::clock::Clock;
+use enforcer_tests::steady::Call;
 
 use super::*;
 
@@ -63,13 +64,7 @@ fn each_algorithm_agrees_with_its_reference_in_both_modes() -> Result<()> {
         clients.push(Steady::new(&sandbox, name, OPENAI, name, "--plain --lanes 1")?);
     }
     let midnight = jiff::Timestamp::now().as_second() + 25;
-    let mut daemon = sandbox.tool("faketime");
-    daemon.args(["--exclude-monotonic", "-f", &format!("{:+}", MIDNIGHT - midnight)]);
-    let _daemon = sandbox.spawn(
-        daemon.arg(&sandbox.program).args(["daemon", "--policy", "policy.yaml"]),
-        "daemon.log",
-    )?;
-    wait_for("the daemon", || run(&mut sandbox.enforcer(&["status"])).ok())?;
+    let _daemon = Clock::new(&sandbox, &format!("{:+}", MIDNIGHT - midnight))?.start_daemon()?;
 
     let left = (midnight * 1000 - jiff::Timestamp::now().as_millisecond()) as f64 / 1000.0;
     assert!(left > 3.0, "the daemon took too long to start");

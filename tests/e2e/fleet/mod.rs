@@ -11,9 +11,9 @@ mod sharing;
 use std::time::Duration;
 
 use enforcer_tests::caller::{Answer, Ask, Caller};
-use enforcer_tests::fleet::{Steady, every};
 use enforcer_tests::sandbox::Daemon;
 use enforcer_tests::standin::{Arrival, Reply};
+use enforcer_tests::steady::{Steady, every};
 use serde_json::{Value, json};
 
 use crate::support::*;

@@ -2,6 +2,8 @@
 
 use nix::sys::signal::Signal;
 
+use enforcer_tests::clock::Clock;
+
 use super::*;
 
 const DOLLAR: &str = "usd-per-day: 1";
@@ -288,10 +290,8 @@ fn a_host_whose_clock_is_in_another_day_has_the_same_budget() -> Result<()> {
     let zone = format!("timezone: '{}'", zone_with_midnight_in(12 * 3600));
     let policy = policy("requests-per-day: 30", "", &zone);
     let mut nodes = [0, 1, 2].map(|number| Node::new(&sandbox, number, AGENTS, &policy).unwrap());
-    let preload = sandbox.shell("faketime -f +0 printenv LD_PRELOAD")?;
     for (node, offset) in nodes.iter_mut().zip(["+26h", "-40d"]) {
-        let clock = [format!("LD_PRELOAD={}", preload.trim()), format!("FAKETIME={offset}")];
-        node.wrapper = clock.into_iter().chain(["FAKETIME_DONT_FAKE_MONOTONIC=1".into()]).collect();
+        node.wrapper = Clock::new(&sandbox, offset)?.variables()?;
     }
     Node::start_all(&mut nodes)?;
     let year_and_day = |node: &Node| node.log()[..10].to_owned();

@@ -10,8 +10,8 @@ mod views;
 use std::time::{Duration, Instant};
 
 use enforcer_tests::caller::{Ask, Caller};
-use enforcer_tests::fleet::{Call, Steady, every};
 use enforcer_tests::node::Node;
+use enforcer_tests::steady::{Call, Steady, every};
 use enforcer_tests::store::Store;
 use serde_json::{Value, json};
 

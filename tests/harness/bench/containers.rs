@@ -40,6 +40,7 @@ pub(super) fn run() -> Result<()> {
     for (name, entries) in &before.entries {
         println!("| {name} | {entries} | {} |", after.entries[name]);
     }
+    println!("| accounts and limits | {} | {} |", before.records, after.records);
     println!("| descriptors | {} | {} |", before.descriptors, after.descriptors);
     println!("| heap, kB | {} | {} |", before.heap_kb, after.heap_kb);
     Ok(())
