@@ -1,22 +1,21 @@
 //! Installs `enforcer` as a user would, away from the checkout and with no eBPF toolchain.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{VERSION, root, target};
+use crate::{VERSION, target};
 
-/// Installs from a git URL and from the packages, and runs the `installed_` tests on each.
-pub(crate) fn test(sh: &Shell, tests: &Path) -> Result<()> {
-    let (checkout, scratch) = (sh.current_dir(), tempfile::tempdir()?);
+/// Installs below `scratch` from a git URL and from the packages, and returns the two programs.
+pub(crate) fn both_ways(sh: &Shell, scratch: &Path) -> Result<[PathBuf; 2]> {
+    let checkout = sh.current_dir();
     // With the profile and the build folder of the tests, so that most dependencies are built once.
     let builds = target(sh).display().to_string();
-    let profile = "profile.dev.debug='line-tables-only'";
-    let options = ["--debug", "--target-dir", &builds, "--config", profile];
+    let options = ["--debug", "--target-dir", &builds, "--config", "profile.dev.debug=false"];
 
     // A repository of the working tree, so that uncommitted changes are tested too.
-    let (repository, from_git) = (scratch.path().join("repository"), scratch.path().join("git"));
+    let (repository, from_git) = (scratch.join("repository"), scratch.join("git"));
     let git = || {
         cmd!(
             sh,
@@ -27,17 +26,13 @@ pub(crate) fn test(sh: &Shell, tests: &Path) -> Result<()> {
     git().args(["add", "--all"]).run()?;
     git().args(["commit", "--quiet", "--message", "Snapshot"]).run()?;
     {
-        let _away = sh.push_dir(scratch.path());
+        let _away = sh.push_dir(scratch);
         cmd!(sh, "cargo install --locked --git file://{repository} --root {from_git} {options...}")
             .run()?;
     }
-    let packaged = scratch.path().join("package");
+    let packaged = scratch.join("package");
     from_package(sh, &packaged, &options)?;
-
-    for installed in [from_git, packaged] {
-        root::test(sh, tests, &["installed_".into()], Some(&installed.join("bin/enforcer")))?;
-    }
-    Ok(())
+    Ok([from_git, packaged].map(|root| root.join("bin/enforcer")))
 }
 
 /// Builds `target/package/*.crate`, and installs from nothing but those two files.

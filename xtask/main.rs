@@ -9,6 +9,7 @@ mod install;
 mod lint;
 mod root;
 mod setup;
+mod test;
 mod vm;
 
 use std::path::{Path, PathBuf};
@@ -16,7 +17,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context as _, Result};
 use clap::Parser;
-use xshell::{Shell, cmd};
+use xshell::Shell;
 
 use crate::cargo::Built;
 use crate::dist::Profile;
@@ -24,10 +25,6 @@ use crate::dist::Profile;
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The variable that tells tests where the image's archive is.
 const IMAGE: &str = "ENFORCER_TEST_IMAGE";
-/// Beside other tests a handshake can outlast a window's margin, and bring this one a 429.
-const ALONE: &str = "ten_agents_use_their_account";
-/// Not every host's kernel has IPsec, and Debian's do.
-const IN_A_GUEST: &str = "under_ipsec";
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -156,27 +153,8 @@ fn run(task: Task) -> Result<()> {
             setup::python(sh)?;
             harness(sh, "dev", &["estimates".into(), std::path::absolute(recordings)?])
         }
-        Task::Test { only } if only.is_empty() => {
-            let tests = end_to_end(sh)?;
-            sh.set_var(IMAGE, dist::image(sh, Profile::Dev)?);
-            cmd!(sh, "cargo test --locked --workspace -- --quiet").run()?;
-            simulate(sh)?;
-            root::test(
-                sh,
-                &tests,
-                &["--skip", ALONE, "--skip", IN_A_GUEST].map(String::from),
-                None,
-            )?;
-            root::test(sh, &tests, &[ALONE.into()], None)?;
-            dist::test(sh, &tests)?;
-            install::test(sh, &tests)
-        }
-        Task::Test { only } => {
-            let tests = end_to_end(sh)?;
-            sh.set_var(IMAGE, dist::image(sh, Profile::Dev)?);
-            root::test(sh, &tests, &only, None)
-        }
-        Task::Simulate => simulate(sh),
+        Task::Test { only } => test::run(sh, &only),
+        Task::Simulate => test::simulate(sh),
         Task::Soak { minutes } => {
             setup::programs(sh, setup::TESTS)?;
             setup::python(sh)?;
@@ -185,7 +163,7 @@ fn run(task: Task) -> Result<()> {
         Task::Fuzz { seconds, only } => fuzz::run(sh, seconds, &only),
         Task::Vm { kernel, kubernetes: true, .. } => vm::host::kubernetes(sh, &kernel),
         Task::Vm { kernel, systemd: true, .. } => vm::host::systemd(sh, &kernel),
-        Task::Vm { kernel, only, .. } => vm::run(sh, &kernel, &end_to_end(sh)?, &only),
+        Task::Vm { kernel, only, .. } => vm::run(sh, &kernel, &test::end_to_end(sh)?, &only),
         Task::Ebpf { check } => ebpf::build(sh, check),
         Task::Lint => lint::run(sh),
         Task::Manifest => chart::write_manifest(sh),
@@ -199,30 +177,6 @@ fn harness(sh: &Shell, profile: &str, arguments: &[PathBuf]) -> Result<()> {
     let built = Built::with_workspace(sh, &["--profile", profile, "--example", "harness"])?;
     let harness = built.executable("harness")?;
     Ok(root::command(sh, &harness, None)?.args(arguments).run()?)
-}
-
-/// Sets up what the end-to-end tests need, and returns their executable.
-fn end_to_end(sh: &Shell) -> Result<PathBuf> {
-    setup::programs(sh, setup::SANDBOX)?;
-    setup::programs(sh, setup::TESTS)?;
-    setup::python(sh)?;
-    setup::other_clients(sh)?;
-    setup::valkey(sh)?;
-    setup::prometheus(sh)?;
-    let helm = setup::venv(sh).join("bin/helm");
-    if !helm.exists() {
-        sh.copy_file(chart::helm(sh)?, helm)?;
-    }
-    Built::with_workspace(sh, &["--test", "e2e"])?.executable("e2e")
-}
-
-/// The unit tests that need a store.
-fn simulate(sh: &Shell) -> Result<()> {
-    setup::python(sh)?;
-    setup::valkey(sh)?;
-    let built = Built::by(cmd!(sh, "cargo test --locked --workspace --lib --no-run"))?;
-    let only = ["fleet::simulation", "--nocapture", "--test-threads=1"].map(String::from);
-    root::test(sh, &built.executable("enforcer_user")?, &only, None)
 }
 
 fn workspace() -> Result<&'static Path> {

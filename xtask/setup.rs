@@ -191,9 +191,11 @@ pub(crate) fn unpack(sh: &Shell, packages: &[&str], folder: &Path) -> Result<()>
     let downloads = sh.create_temp_dir()?;
     let _there = sh.push_dir(downloads.path());
     cmd!(sh, "apt-get download -qq {packages...}").run()?;
-    sh.create_dir(folder)?;
+    // Callers take the folder's being there for a finished job.
+    let unfinished = sh.create_dir(folder.with_extension("unfinished"))?;
     for package in sh.read_dir(".")? {
-        cmd!(sh, "dpkg-deb --extract {package} {folder}").run()?;
+        cmd!(sh, "dpkg-deb --extract {package} {unfinished}").run()?;
     }
-    Ok(())
+    sh.remove_path(folder)?;
+    Ok(std::fs::rename(unfinished, folder)?)
 }

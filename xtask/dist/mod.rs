@@ -84,7 +84,7 @@ fn folder(sh: &Shell, profile: Profile) -> PathBuf {
     target(sh).join(if profile == Profile::Dev { "dist/dev" } else { "dist" })
 }
 
-fn program(sh: &Shell, profile: Profile) -> PathBuf {
+pub(crate) fn program(sh: &Shell, profile: Profile) -> PathBuf {
     folder(sh, profile).join("enforcer")
 }
 

@@ -12,7 +12,7 @@ use self::guest::{Guest, Init};
 
 /// Between them these take every hook, every loop and each kind of limit.
 const SMOKE: [&str; 9] = [
-    crate::IN_A_GUEST,
+    crate::test::IN_A_GUEST,
     "ipv4_ipv6_and_mapped",
     "team_org_and_provider",
     "a_hello_is_read",

@@ -115,7 +115,17 @@ impl NameTable {
         let mut states = Vec::new();
         while let Some(set) = sets.get(states.len()).cloned() {
             let mut next = [0; CLASSES];
-            for (class, slot) in (0..).zip(&mut next) {
+            // Every class that no pattern asks for here leads to one state.
+            let (mut is_asked, mut otherwise) = ([false; CLASSES], None);
+            for &at in &set {
+                let class = if let Step::Class(class) = steps[at] { class } else { DOT };
+                is_asked[usize::from(class)] = true;
+            }
+            for ((class, slot), is_asked) in (0..).zip(&mut next).zip(is_asked) {
+                if let Some(state) = otherwise.filter(|_| !is_asked) {
+                    *slot = state;
+                    continue;
+                }
                 let moved = set.iter().filter_map(|&at| match steps[at] {
                     Step::Class(wanted) => (wanted == class).then_some(at + 1),
                     Step::Any { dots } => (dots || class != DOT).then_some(at),
@@ -125,6 +135,7 @@ impl NameTable {
                     sets.push(new.clone());
                     (sets.len() - 1) as u16
                 });
+                otherwise = otherwise.or((!is_asked).then_some(*slot));
             }
             if sets.len() > MAX_STATES {
                 return Err(format!(

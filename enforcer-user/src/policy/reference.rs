@@ -87,7 +87,9 @@ fn the_docs_name_every_key_and_choice() {
         "parked",
     ];
     let docs = pages.map(|page| read(&format!("docs/{page}.md"))).concat();
-    let words = BTreeSet::from_iter(docs.split(|c: char| !c.is_alphanumeric() && c != '-'));
+    let words = BTreeSet::from_iter(
+        spans(&docs).flat_map(|it| it.split(|c: char| !c.is_alphanumeric() && c != '-')),
+    );
     each_part(|way, node| {
         let keys =
             node["properties"].as_object().into_iter().flat_map(|it| it.keys()).map(String::as_str);

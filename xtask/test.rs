@@ -1,0 +1,85 @@
+//! Sets up and runs the tests.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, Result};
+use xshell::{Shell, cmd};
+
+use crate::cargo::Built;
+use crate::dist::{self, Profile};
+use crate::{IMAGE, chart, install, root, setup};
+
+/// Beside other tests a handshake can outlast a window's margin, and bring this one a 429.
+const ALONE: &str = "ten_agents_use_their_account";
+/// Not every host's kernel has IPsec, and Debian's do.
+pub(crate) const IN_A_GUEST: &str = "under_ipsec";
+
+/// Every test, or else the end-to-end tests that `only` selects.
+pub(crate) fn run(sh: &Shell, only: &[String]) -> Result<()> {
+    let tests = end_to_end(sh)?;
+    sh.set_var(IMAGE, dist::image(sh, Profile::Dev)?);
+    if !only.is_empty() {
+        return root::test(sh, &tests, only, None);
+    }
+    cmd!(sh, "cargo test --locked --workspace -- --quiet").run()?;
+    simulate(sh)?;
+    root::test(sh, &tests, &["--skip", ALONE, "--skip", IN_A_GUEST].map(String::from), None)?;
+
+    // These mostly wait. They take the static binary, since installing replaces the other.
+    let (scratch, program) = (tempfile::tempdir()?, dist::program(sh, Profile::Dev));
+    let installed = in_idle_time(
+        sh,
+        |sh| install::both_ways(sh, scratch.path()),
+        || {
+            root::test(sh, &tests, &[ALONE.into()], Some(&program))?;
+            dist::test(sh, &tests)
+        },
+    )?;
+    installed.iter().try_for_each(|it| root::test(sh, &tests, &["installed_".into()], Some(it)))
+}
+
+/// Sets up what the end-to-end tests need, and returns their executable.
+pub(crate) fn end_to_end(sh: &Shell) -> Result<PathBuf> {
+    let build = |sh: &Shell| Built::with_workspace(sh, &["--test", "e2e"])?.executable("e2e");
+    in_idle_time(sh, build, || {
+        setup::programs(sh, setup::SANDBOX)?;
+        setup::programs(sh, setup::TESTS)?;
+        setup::python(sh)?;
+        setup::other_clients(sh)?;
+        setup::valkey(sh)?;
+        setup::prometheus(sh)?;
+        let helm = setup::venv(sh).join("bin/helm");
+        if !helm.exists() {
+            sh.copy_file(chart::helm(sh)?, helm)?;
+        }
+        Ok(())
+    })
+}
+
+/// The unit tests that need a store.
+pub(crate) fn simulate(sh: &Shell) -> Result<()> {
+    setup::python(sh)?;
+    setup::valkey(sh)?;
+    let built = Built::by(cmd!(sh, "cargo test --locked --workspace --lib --no-run"))?;
+    let only = ["fleet::simulation", "--nocapture", "--test-threads=1"].map(String::from);
+    root::test(sh, &built.executable("enforcer_user")?, &only, None)
+}
+
+/// Runs `build` on what `work` leaves of the cores.
+fn in_idle_time<T: Send>(
+    sh: &Shell,
+    build: impl FnOnce(&Shell) -> Result<T> + Send,
+    work: impl FnOnce() -> Result<()>,
+) -> Result<T> {
+    let own = sh.clone();
+    std::thread::scope(|scope| {
+        let builder = scope.spawn(move || {
+            // Linux keeps a policy for each thread, and children inherit it.
+            let thread = Path::new("/proc/thread-self").read_link()?;
+            cmd!(own, "chrt --idle --pid 0").args(thread.file_name()).quiet().run()?;
+            build(&own)
+        });
+        work()?;
+        builder.join().ok().context("the build has panicked")?
+    })
+}
