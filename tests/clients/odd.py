@@ -138,7 +138,7 @@ def hoard(sockets):
     _, reply = send(post, (bytes(8 << 20), b"}"))
     _, event = leave_unfinished((8 << 20) // 3, b"}")
     print(len(held), reply, event, flush=True)
-    return sys.stdin.read()
+    sys.exit(len(sys.stdin.read()))
 
 
 def echo(address, port):
