@@ -369,6 +369,9 @@ impl Conduit {
             // The SYN is new again when it comes again.
             self.has_dialled &= !is_new;
             return Ok(fenced);
+        } else if self.passage.is_refused() & !self.is_answered {
+            // A reset passes to end a connection, and here there is none.
+            return Ok(Verdict::Refuse);
         }
         if is_new {
             let destination = Destination::of(maps, frame.headers.tuple.peer);

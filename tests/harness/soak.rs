@@ -18,6 +18,7 @@ const COST: f64 = 0.000_467_5;
 const HOLD: f64 = 0.002;
 /// The rate of `paced`, a minute, which is a third of what it asks for.
 const PACE: f64 = 300.0;
+const BURST: f64 = 30.0;
 const AGENTS: [(&str, &str); 6] = [
     ("capped", ""),
     ("paced", ""),
@@ -211,7 +212,7 @@ impl Soak<'_> {
         );
         let paced = self.sandbox.provider.tally("paced").requests as f64;
         ensure!(
-            paced <= PACE * (1.0 + self.began.elapsed().as_secs_f64() / 60.0),
+            paced <= BURST + PACE * self.began.elapsed().as_secs_f64() / 60.0,
             "the rate is passed"
         );
         for name in ["capped", "paced", "whole", "streams"] {
@@ -258,13 +259,13 @@ impl Soak<'_> {
             );
         }
         let log = self.sandbox.log();
-        let [full, reloads] =
-            ["the disk is full", "is reloaded"].map(|text| log.matches(text).count());
+        let [full, reloads, failed] = ["the disk is full", "is reloaded", "the reload failed"]
+            .map(|text| log.matches(text).count());
         println!(
-            "{} kills, {reloads} reloads, and the disk was found full {full} times",
+            "{} kills, {reloads} reloads and {failed} that failed, and the disk was found full {full} times",
             self.kills
         );
-        ensure!(full != 0 && reloads != 0 && !log.contains("panicked"));
+        ensure!(full != 0 && reloads != 0 && failed != 0 && !log.contains("panicked"));
         Ok(())
     }
 
@@ -283,7 +284,7 @@ impl Soak<'_> {
             "timezone: '{}'\n\
              defaults: {{mode: metered, limits: {{requests-per-minute: {rate}}}}}\n\
              users: {{'*': {{limits: {{usd-per-day: 1}}}}}}\n\
-             agents:\n  paced: {{cgroup: ~/paced, max-wait: 0s, breakers: off, limits: {{requests-per-minute: {PACE}}}}}\n  \
+             agents:\n  paced: {{cgroup: ~/paced, max-wait: 0s, breakers: off, limits: {{requests-per-minute: {{rate: {PACE}, burst: {BURST}}}}}}}\n  \
              capped: {{cgroup: ~/capped, limits: {{usd-per-day: {usd}}}}}\n  \
              whole: {{cgroup: ~/whole, breakers: off, retries: 1}}\n  streams: {{cgroup: ~/streams, breakers: off}}\n  \
              counted: {{cgroup: ~/counted, mode: kernel, limits: {{requests-per-day: {calls}}}}}\n  \

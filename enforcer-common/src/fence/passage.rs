@@ -146,6 +146,11 @@ impl Passage {
         })
     }
 
+    #[inline(always)]
+    pub(crate) fn is_refused(&self) -> bool {
+        self.stage == Stage::Refused
+    }
+
     /// Starts over at a new SYN, and reads the greeting.
     #[inline(always)]
     fn follow(&mut self, maps: &impl Lists, wire: &impl Wire, now: Nanos) {

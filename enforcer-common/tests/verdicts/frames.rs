@@ -21,7 +21,7 @@ thread_local! {
 ///
 /// The count of conduits stays true, and past an allowlist no data leaves but to the resolver.
 pub(crate) fn check(input: &[u8]) -> Vec<Ruling> {
-    let (world, mut rulings) = (World::new(), Vec::new());
+    let (world, mut rulings, mut answered) = (World::new(), Vec::new(), Vec::new());
     let Some((&flags, mut rest)) = input.split_first() else { return rulings };
     world.agent().fence.set((flags & 1).into());
     world.allowance(AGENT, Meter::Requests, 1);
@@ -43,10 +43,14 @@ pub(crate) fn check(input: &[u8]) -> Vec<Ruling> {
         assert_eq!(world.agent().conduits.get(), open as u64);
 
         let Headers { tuple, segment, .. } = &frame.headers;
+        answered.extend((!is_leaving && segment.syn).then_some(*tuple));
         if is_leaving && flags & 1 == 1 && ruling == Ok(Ruling::Pass) {
             let is_tcp = segment.offset != 0;
-            let is_harmless =
-                if is_tcp { segment.len == 0 } else { is_icmp_v6(packet, &frame.headers) };
+            let is_harmless = if is_tcp {
+                segment.len == 0 && answered.contains(tuple)
+            } else {
+                is_icmp_v6(packet, &frame.headers)
+            };
             let is_allowed = tuple.peer == Endpoint::new(RESOLVER.into(), 53);
             assert!(is_harmless || is_allowed || world.has_knocked(tuple), "{:?}", frame.headers);
         }
@@ -111,6 +115,7 @@ fn every_seed_and_finding_gets_its_rulings() {
         ("stranger", &[Reset, Drop, Pass]),
         ("neighbours", &[Pass, Drop]),
         ("reset-with-data", &[Drop]),
+        ("syn-with-reset", &[Drop]),
     ] {
         let path = format!("{}/../fuzz/inputs/frames/{name}", env!("CARGO_MANIFEST_DIR"));
         assert_eq!(check(&std::fs::read(path).unwrap()), expected, "{name}");

@@ -4,11 +4,11 @@ use anyhow::Result;
 use jiff::civil::Date;
 use jiff::{Timestamp, ToSpan as _};
 
-use super::{COLUMNS, Ledger, key, scope};
+use super::{COLUMNS, Ledger, clock, key, scope};
 use crate::policy::{Retention, Scope};
 
-/// A month's budget is worked out from its days, in any time zone.
-const NEEDED: u16 = 33;
+/// A month's budget is worked out from its days, in any time zone, also after a clock was ahead.
+const NEEDED: u16 = 62;
 /// Rows for single tasks are many.
 const TASK_DAYS: u16 = 35;
 /// Users and keys come and go without end, so they keep no totals.
@@ -17,7 +17,7 @@ const PASSING: &str = "('user', 'account', 'account-model')";
 impl Ledger {
     /// `today` is the date at `now`.
     pub(crate) fn prune(&self, retention: Retention, today: Date, now: Timestamp) -> Result<()> {
-        let (by_the_clock, today) = (today, self.step_towards(today)?);
+        let (by_the_clock, today) = (today, self.day_to_prune_by(today)?);
         let now = now.checked_sub(today.duration_until(by_the_clock))?;
         let before = |days: u16| today.saturating_sub(i64::from(days).days()).to_string();
         let sums = COLUMNS.map(|column| format!("sum({column})")).join(", ");
@@ -31,6 +31,7 @@ impl Ledger {
         let (old, oldest) = (before(retention.0), before(retention.0.max(NEEDED)));
         let long_ago = now.as_millisecond() - i64::from(retention.0) * 24 * 3_600_000;
         self.write(|db| {
+            clock::note_pruning(db, today)?;
             db.execute(&collapse, [&oldest])?;
             db.execute("DELETE FROM usage WHERE day != '' AND day < ?", [&oldest])?;
             // The latest row stays, since revisions count on from it.

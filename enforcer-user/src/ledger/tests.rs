@@ -189,6 +189,9 @@ fn spend_that_is_ahead_of_the_clock_is_known_by_when_it_was_first_found() {
         [2, 3, 1, 5, 4].map(on),
         [Some(2), Some(2), Some(1), None, Some(4)].map(|it| it.map(noon))
     );
+    assert_eq!([1, 2].map(on), [Some(noon(1)); 2]);
+    ledger.add(&[entry("2027-03-03T12:00:00Z", 1)], &TimeZone::UTC).unwrap();
+    assert_eq!(on(2), Some(noon(2)), "it has been ahead again");
 }
 
 #[test]
@@ -196,14 +199,14 @@ fn a_user_is_forgotten_with_their_last_spend_unless_their_account_is_open() {
     let folder = tempfile::tempdir().unwrap();
     let ledger = Ledger::open(folder.path()).unwrap();
     let user = |name| Scope::new(Kind::User, &Name::new(name).unwrap());
-    let entries = [(user("gone"), 1), (user("open"), 1), (user("recent"), 3), (agent(), 1)];
+    let entries = [(user("gone"), 1), (user("open"), 1), (user("recent"), 4), (agent(), 1)];
     let entries = entries.map(|(scope, month)| {
         let mut entry = entry(&format!("2027-0{month}-05T12:00:00Z"), 1);
         entry.spend.scope = scope;
         entry
     });
     ledger.add(&entries, &TimeZone::UTC).unwrap();
-    ledger.prune(Retention(7), date(2027, 3, 5), entries[2].at).unwrap();
+    ledger.prune(Retention(7), date(2027, 4, 5), entries[2].at).unwrap();
     ledger.forget_passers_by(|scope| *scope == user("open")).unwrap();
     let left = std::collections::BTreeSet::from_iter(ledger.standings().unwrap().into_keys());
     assert_eq!(left, [agent(), user("open"), user("recent")].into());

@@ -143,7 +143,16 @@ impl Attempt<'_> {
         head.version = Version::default();
         let session = Arc::clone(self.session);
         let share = session.share();
-        let flight = Flight { tab, reader, status: head.status, received, share, sender, session };
+        let flight = Flight {
+            tab,
+            reader,
+            status: head.status,
+            received,
+            share,
+            is_crowded_out: false,
+            sender,
+            session,
+        };
         if is_pushback(head.status) {
             return Ok(Sent::Failed(
                 self.read_failure(flight, Response::from_parts(head, body)).await?.into(),

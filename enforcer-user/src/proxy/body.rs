@@ -23,6 +23,8 @@ pub(super) struct Flight {
     pub(super) status: StatusCode,
     pub(super) received: usize,
     pub(super) share: Share,
+    /// There was no room to read the reply, so the tools that it calls are not known.
+    pub(super) is_crowded_out: bool,
     pub(super) sender: Sender,
     pub(super) session: Arc<Session>,
 }
@@ -33,6 +35,7 @@ impl Flight {
         self.received += piece.len();
         let piece = self.reader.feed(piece);
         if !self.share.resize(self.reader.size()) {
+            self.is_crowded_out = true;
             self.reader.give_up();
             self.share.resize(0);
         }
@@ -57,6 +60,7 @@ pub(super) struct Metered {
     body: Incoming,
     flight: Option<Box<Flight>>,
     is_shortened: bool,
+    pub(super) is_crowded_out: bool,
     last_calls: Vec<String>,
     _in_call: InCall,
 }
@@ -68,6 +72,7 @@ impl Metered {
             body,
             flight: Some(Box::new(flight)),
             is_shortened,
+            is_crowded_out: false,
             last_calls: Vec::new(),
             _in_call: in_call,
         };
@@ -105,7 +110,7 @@ impl Body for Metered {
         mut self: Pin<&mut Self>,
         cx: &mut Context,
     ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let Self { body, flight, .. } = &mut *self;
+        let Self { body, flight, is_crowded_out, .. } = &mut *self;
         let Some(flight) = flight else {
             return Poll::Ready(None);
         };
@@ -132,6 +137,7 @@ impl Body for Metered {
                 }
             };
             piece = flight.feed(piece);
+            *is_crowded_out = flight.is_crowded_out;
             // Before the client has its last bytes, so that its next call finds the hold gone.
             if body.is_end_stream() {
                 let rest = self.land(true);

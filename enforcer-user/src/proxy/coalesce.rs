@@ -22,6 +22,7 @@ use super::attempt::{Attempt, Draft, Sent};
 use super::calls::InCall;
 use super::message::{Reply, whole};
 use super::payer::Payer;
+use super::room::{NO_ROOM, no_room};
 use super::session::Session;
 use super::{PATIENCE, Shared, caller, patiently};
 use crate::provider::{Kind, Refusal, Texts};
@@ -175,6 +176,8 @@ async fn gather(shared: Arc<Shared>, likeness: Vec<u8>) -> Option<()> {
         Ok(Sent::Failed(failure)) => members
             .into_iter()
             .for_each(|it| drop(it.answer.send(Ok(Sent::Failed(failure.clone()))))),
+        // Only the leader is short of memory.
+        Err(refusal) if *refusal.message == *NO_ROOM => {}
         Err(refusal) => {
             members.into_iter().for_each(|it| drop(it.answer.send(Err(refusal.clone()))))
         }
@@ -188,17 +191,23 @@ async fn split(reply: Reply, members: Vec<Member>) -> Option<()> {
     let mut share = members.first()?.session.share();
     while let Some(frame) = pieces.frame().await {
         body.extend_from_slice(&frame.ok()?.into_data().unwrap_or_default());
-        (body.len() <= LARGEST_EMBEDDINGS && share.resize(body.len())).then_some(())?;
+        let size = Some(body.len()).filter(|&size| size <= LARGEST_EMBEDDINGS)?;
+        if !share.resize(size) {
+            let mut others = members.iter().map(|member| member.session.share());
+            share = others.find_map(|mut other| other.resize(size).then_some(other))?;
+        }
     }
     let texts: Vec<_> = members.iter().filter_map(|member| member.texts.as_ref()).collect();
     let parts = patiently(true, || Texts::split(&texts, &body))
         .filter(|_| head.status == StatusCode::OK)?;
+    drop((body, share));
     head.headers.remove(header::CONTENT_LENGTH);
     head.headers.insert("x-enforcer-coalesced", members.len().into());
     for (member, part) in members.into_iter().zip(parts) {
-        let Some(part) = member.session.share().carry(part.into()) else { continue };
-        let _ =
-            member.answer.send(Ok(Sent::Replying(Response::from_parts(head.clone(), whole(part)))));
+        let part = member.session.share().carry(part.into());
+        let part = part.ok_or_else(|| no_room(&member.draft.step.rules().agent));
+        let reply = part.map(|part| Response::from_parts(head.clone(), whole(part)));
+        let _ = member.answer.send(reply.map(Sent::Replying));
     }
     Some(())
 }

@@ -102,7 +102,11 @@ struct Vetted {
 
 impl Vetted {
     fn keep(&self, piece: Bytes) -> Result<Bytes, Refusal> {
-        self.session.share().carry(piece).ok_or_else(|| paid(no_room(&self.step.rules().agent)))
+        self.session.share().carry(piece).ok_or_else(|| self.no_room())
+    }
+
+    fn no_room(&self) -> Refusal {
+        paid(no_room(&self.step.rules().agent))
     }
 
     async fn next(&mut self) -> Option<io::Result<Frame<Bytes>>> {
@@ -128,6 +132,9 @@ impl Vetted {
     }
 
     async fn admit(&mut self) -> Result<(), Refusal> {
+        if self.body.as_ref().is_some_and(|body| body.is_crowded_out) {
+            return Err(self.no_room());
+        }
         let calls = self.body.as_mut().map(Metered::take_calls).unwrap_or_default();
         if calls.is_empty() {
             return Ok(());
