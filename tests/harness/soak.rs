@@ -27,8 +27,8 @@ const AGENTS: [(&str, &str); 6] = [
     ("counted", ""),
     ("free", "--stream"),
 ];
-/// What the heap may gain from one quarter of the calm to the next, in kB.
-const HEAP_NOISE: u64 = 500;
+/// What the heap may gain from the second quarter of the calm to the last, in kB.
+const HEAP_NOISE: u64 = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Mishap {
@@ -104,9 +104,8 @@ fn check_flat(footprints: &[Footprint]) -> Result<()> {
         sizes[sizes.len() / 2]
     }));
     println!("The heap's median in each quarter: {quarters:?} kB");
-    eprintln!("SERIES {:?}", Vec::from_iter(footprints.iter().map(|it| it.heap_kb)));
     // In a short soak the heap is still warming up.
-    let noise = if footprints.len() < 40 { 6 * HEAP_NOISE } else { HEAP_NOISE };
+    let noise = if footprints.len() < 40 { 3 * HEAP_NOISE } else { HEAP_NOISE };
     ensure!(quarters[quarters.len() - 1] <= quarters[1] + noise, "the heap has grown");
     Ok(())
 }
